@@ -1,0 +1,4 @@
+name: auto
+shard: zero3
+units: []
+unused_params: false

@@ -1,0 +1,4 @@
+name: ddp
+shard: zero3
+units: []
+unused_params: false

@@ -1,0 +1,4 @@
+name: fsdp2
+shard: zero3
+units: []
+unused_params: false

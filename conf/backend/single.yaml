@@ -1,0 +1,4 @@
+name: single
+shard: zero3
+units: []
+unused_params: false

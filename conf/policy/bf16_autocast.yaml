@@ -1,0 +1,18 @@
+# torch AMP's own numbers, on any backend.
+_target_: precisionwrap.Policy
+param_dtype: float32
+compute_dtype: float32
+reduce_dtype: float32
+accumulate_dtype: null
+buffer_dtype: float32
+output_dtype: float32
+autocast: bfloat16
+keep_fp32: {norms: false, classes: [], names: []}
+clip: {max_norm: 1.0, norm_type: 2.0}
+loss_scale: null
+max_skipped_steps: 50
+update: nearest
+state_dtype: null
+dither: true
+seed: 0
+float8: null

@@ -1,0 +1,18 @@
+# bf16 weights with 8 hidden bits, for long runs at tiny rates.
+_target_: precisionwrap.Policy
+param_dtype: bfloat16
+compute_dtype: bfloat16
+reduce_dtype: float32
+accumulate_dtype: float32
+buffer_dtype: float32
+output_dtype: float32
+autocast: null
+keep_fp32: {norms: true, classes: [], names: []}
+clip: {max_norm: 1.0, norm_type: 2.0}
+loss_scale: null
+max_skipped_steps: 50
+update: master24
+state_dtype: null
+dither: true
+seed: 0
+float8: null

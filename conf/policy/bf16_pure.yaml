@@ -1,0 +1,18 @@
+# Everything in bf16, rounded to nearest: shows how small updates are lost.
+_target_: precisionwrap.Policy
+param_dtype: bfloat16
+compute_dtype: bfloat16
+reduce_dtype: bfloat16
+accumulate_dtype: null
+buffer_dtype: bfloat16
+output_dtype: float32
+autocast: null
+keep_fp32: {norms: false, classes: [], names: []}
+clip: {max_norm: 1.0, norm_type: 2.0}
+loss_scale: null
+max_skipped_steps: 50
+update: nearest
+state_dtype: null
+dither: true
+seed: 0
+float8: null

@@ -1,0 +1,18 @@
+# fp32 weights, fp16 compute and a dynamic loss scale, for cards without bf16.
+_target_: precisionwrap.Policy
+param_dtype: float32
+compute_dtype: float16
+reduce_dtype: float32
+accumulate_dtype: null
+buffer_dtype: float32
+output_dtype: float32
+autocast: null
+keep_fp32: {norms: true, classes: [], names: []}
+clip: {max_norm: 1.0, norm_type: 2.0}
+loss_scale: {init: 65536, growth_interval: 2000}
+max_skipped_steps: 50
+update: nearest
+state_dtype: null
+dither: true
+seed: 0
+float8: null

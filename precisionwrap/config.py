@@ -1,0 +1,151 @@
+"""From presets, files and Hydra configs to dataclasses. OmegaConf goes no further than this module."""
+
+import codecs
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from precisionwrap import fields
+from precisionwrap.errors import PolicyError, closest
+from precisionwrap.policy import BackendConfig, Policy, as_plain
+
+_PACKAGE = Path(__file__).resolve().parent
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+MAX_FILE_BYTES = 256 * 1024
+MAX_NESTING = 16
+MAX_VALUES = 20_000
+
+PolicySource = Policy | str | os.PathLike[str] | Mapping[str, Any] | DictConfig
+BackendSource = BackendConfig | str | Mapping[str, Any] | DictConfig
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in (CONF / "policy").glob("*.yaml"))
+
+
+def preset_path(name: str) -> Path:
+    return CONF / "policy" / f"{name}.yaml"
+
+
+def preset_summary(name: str) -> str:
+    """What a preset is for: the comment that opens its file."""
+    return preset_path(name).read_text().partition("\n")[0].removeprefix("# ")
+
+
+def load_policy(source: PolicySource, **overrides: Any) -> Policy:
+    """A policy from a preset's name, a YAML file, a mapping, a `DictConfig` or a `Policy`.
+
+    Nested overrides merge: `load_policy("fp32_master", clip={"max_norm": 0.5})` keeps `clip.norm_type`.
+    """
+    if isinstance(source, str | os.PathLike):
+        path = _locate(source)
+        try:
+            policy = _build(_read_yaml(path), Policy, "policy")
+        except PolicyError as error:
+            raise PolicyError(f"{path}: {error}") from None
+    else:
+        policy = _build(source, Policy, "policy")
+    values = as_plain(policy)
+    for key, value in overrides.items():
+        value = _resolve(value)
+        merge = isinstance(value, Mapping) and isinstance(values.get(key), dict)
+        values[key] = {**values[key], **value} if merge else value
+    return Policy(**values)
+
+
+def load_backend(source: BackendSource, world_size: int) -> BackendConfig:
+    """A backend's config, with `auto` decided."""
+    config = _build({"name": source} if isinstance(source, str) else source, BackendConfig, "backend")
+    if config.name == "auto":
+        return dataclasses.replace(config, name="single" if world_size == 1 else "fsdp2")
+    if config.name == "single" and world_size > 1:
+        raise PolicyError(
+            f"backend is 'single', but this job has {world_size} ranks, which would train apart. "
+            "Use ddp, fsdp1 or fsdp2, or start one process."
+        )
+    return config
+
+
+def _build(source: object, cls: type[fields.T], field: str) -> fields.T:
+    values = _resolve(source)
+    if isinstance(values, Mapping):
+        values = dict(values)
+        expected = f"precisionwrap.{cls.__name__}"
+        if (target := values.pop("_target_", expected)) != expected:
+            raise PolicyError(f"{field}._target_ is {target!r}. Use {expected}, or leave it out.")
+    return fields.section(field, values, cls)
+
+
+def _resolve(value: object) -> object:
+    if not OmegaConf.is_config(value):
+        return value
+    try:
+        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        cause = str(error).partition("\n")[0]
+        raise PolicyError(f"{error.full_key} has no value: {cause}. Give it one.") from None
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
+    presets = preset_names()
+    if isinstance(source, str) and source in presets:
+        return preset_path(source)
+    if os.path.isfile(path := os.path.expanduser(source)):
+        return Path(path)
+    raise PolicyError(
+        f"policy is {os.fspath(source)!r}, which is neither a preset nor a file."
+        f"{closest(source, presets)} The presets are {', '.join(presets)}."
+    )
+
+
+def _read_yaml(path: Path) -> object:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+        if len(raw) > MAX_FILE_BYTES:
+            raise PolicyError(f"it is over {MAX_FILE_BYTES // 1024} KiB. Is this a policy file?")
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        _check_shape(text)
+        return OmegaConf.create(text)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise PolicyError(f"line {line} is not valid YAML: {error.problem}.") from None
+    except UnicodeError:
+        raise PolicyError("it is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise PolicyError(f"it cannot be read: {str(error).splitlines()[0]}") from None
+
+
+def _check_shape(text: str) -> None:
+    """Refuse deep nesting and exploding aliases from the event stream, before anything is built."""
+    opened: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    count = 0
+    for event in yaml.parse(text, Loader=yaml.SafeLoader):
+        if not isinstance(event, yaml.NodeEvent | yaml.CollectionEndEvent):
+            continue
+        if count == 0 and not isinstance(event, yaml.MappingStartEvent):
+            break
+        if isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = count - before
+            continue
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            sizes[event.anchor] = MAX_VALUES  # an alias to a collection that is still open never ends
+        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_NESTING or count > MAX_VALUES:
+            raise PolicyError(
+                f"it nests over {MAX_NESTING} deep, or holds over {MAX_VALUES:,} values. "
+                "Is this a policy file?"
+            )
+    if count == 0:
+        raise PolicyError("it holds no fields. Write lines such as `compute_dtype: bfloat16`.")

@@ -1,0 +1,47 @@
+"""What the package raises and warns."""
+
+import difflib
+import inspect
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+
+class PolicyError(ValueError):
+    """A policy, or a use of it, that cannot be honoured. The message names the cause and a way out."""
+
+
+class CheckpointError(PolicyError):
+    """A checkpoint that cannot be written, or cannot be loaded into this model."""
+
+
+class PrecisionWarning(UserWarning):
+    """The run goes on, but loses precision or speed for the stated reason."""
+
+
+def warn(message: str) -> None:
+    """Warn from the user's own line, however deep in the package the cause was found."""
+
+
+
+
+    ours = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_back is not None and frame.f_code.co_filename.startswith(ours):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PrecisionWarning, stacklevel=level)
+
+
+def closest(word: object, options: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence that suggests the nearest option, or nothing when none is near."""
+    near = difflib.get_close_matches(str(word), sorted(set(options)), n=1, cutoff=cutoff)
+    return f' Closest: "{near[0]}".' if near else ""
+
+
+def some(names: Iterable[str], limit: int = 5) -> str:
+    """The first few names, and a count of the rest."""
+    names = list(names)
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
