@@ -1,0 +1,26 @@
+"""One mixed-precision policy, with the same arithmetic on DDP, FSDP1, FSDP2 and one process."""
+
+from precisionwrap.config import load_policy
+from precisionwrap.describe import describe
+from precisionwrap.errors import PolicyError
+from precisionwrap.optim.clip import clip_grad_norm_
+from precisionwrap.optim.groups import param_groups
+from precisionwrap.optim.optimizer import wrap_optimizer
+from precisionwrap.policy import BackendConfig, Policy
+from precisionwrap.state import full_grads, full_state_dict
+from precisionwrap.wrap import no_sync, wrap_model
+
+__all__ = [
+    "BackendConfig",
+    "Policy",
+    "PolicyError",
+    "clip_grad_norm_",
+    "describe",
+    "full_grads",
+    "full_state_dict",
+    "load_policy",
+    "no_sync",
+    "param_groups",
+    "wrap_model",
+    "wrap_optimizer",
+]

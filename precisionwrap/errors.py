@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -24,9 +24,6 @@ class PrecisionWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn from the user's own line, however deep in the package the cause was found."""
 
-
-
-
     ours = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_back is not None and frame.f_code.co_filename.startswith(ours):
@@ -34,10 +31,12 @@ def warn(message: str) -> None:
     warnings.warn(message, PrecisionWarning, stacklevel=level)
 
 
-def closest(word: object, options: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence that suggests the nearest option, or nothing when none is near."""
+def closest(
+    word: object, options: Iterable[str], cutoff: float = 0.6, show: Mapping[str, str] | None = None
+) -> str:
+    """A sentence that suggests the nearest option (as `show` spells it), or nothing when none is near."""
     near = difflib.get_close_matches(str(word), sorted(set(options)), n=1, cutoff=cutoff)
-    return f' Closest: "{near[0]}".' if near else ""
+    return f' Closest: "{show[near[0]] if show else near[0]}".' if near else ""
 
 
 def some(names: Iterable[str], limit: int = 5) -> str:

@@ -6,4 +6,6 @@ from omegaconf import OmegaConf
 from precisionwrap.config import preset_names, preset_path
 
 for _name in preset_names():
-    ConfigStore.instance().store(_name, OmegaConf.load(preset_path(_name)), "policy", provider="precisionwrap")
+    ConfigStore.instance().store(
+        _name, OmegaConf.load(preset_path(_name)), "policy", provider="precisionwrap"
+    )

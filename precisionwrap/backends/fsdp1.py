@@ -1,0 +1,109 @@
+"""FSDP1: each unit is one flat tensor, and a parameter is the 1-D piece of it that this rank holds."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
+from torch.distributed.fsdp._runtime_utils import _reshard
+
+from precisionwrap import torch_private
+from precisionwrap.backends.sharded import ShardedBackend
+from precisionwrap.errors import PolicyError
+from precisionwrap.plan import Plan, Unit, narrow_to_one_dtype
+from precisionwrap.shard import Shard
+
+_STRATEGIES = {
+    ("zero3", 1): ShardingStrategy.FULL_SHARD,
+    ("zero2", 1): ShardingStrategy.SHARD_GRAD_OP,
+    ("zero3", 2): ShardingStrategy.HYBRID_SHARD,
+    ("zero2", 2): ShardingStrategy._HYBRID_SHARD_ZERO2,
+}
+
+
+class Fsdp1(ShardedBackend):
+    keeps_shapes = False
+    _awaits_backward = False
+
+    @classmethod
+    def adjust(cls, plan: Plan) -> None:
+        for unit in plan.units:
+            narrow_to_one_dtype(unit)
+
+    def place(self, unit: Unit) -> list[Shard]:
+        starts = {}
+        if unit.sharded or not unit.name:
+            wrapped: Any = self._wrap(unit.module if unit.name else self.root, unit)
+            self._install(wrapped, unit)
+            if unit.sharded:
+                flat = wrapped._handle.flat_param
+                pieces = zip(flat._params, flat._shard_param_infos, strict=True)
+                starts = {param: piece.intra_param_start_idx or 0 for param, piece in pieces}
+        shards = []
+        for tensor in unit.params:
+            param: Any = tensor.get()
+            shards.append(
+                self._whole(tensor)
+                if tensor.whole
+                else Shard(tensor, param, starts[param], self.first_replica)
+            )
+        return shards
+
+    def _install(self, wrapped: nn.Module, unit: Unit) -> None:
+        if not unit.name:
+            self.root = wrapped
+            return
+        self.units[wrapped] = unit.name
+        for children in map(torch_private.children_of, list(self.root.modules())):
+            children.update({name: wrapped for name, child in children.items() if child is unit.module})
+
+    def forward(self, call: Callable[[], Any], sync: bool) -> Any:
+        self._awaits_backward |= torch.is_grad_enabled()
+        return super().forward(call, sync)
+
+    def begin_backward(self, sync: bool) -> None:
+        if not self._awaits_backward:
+            raise PolicyError(
+                "fsdp1 reduces one backward after each forward, and this is a second one. "
+                "Add the losses and call backward once, run a forward before each backward, or use fsdp2."
+            )
+        self._awaits_backward = False
+
+    def release(self) -> None:
+        units: list[Any] = [*self.units, self.root]
+        for unit in units:
+            handle = unit._handle
+            if (
+                handle
+                and unit._is_root is not None
+                and handle.uses_sharded_strategy
+                and not handle.needs_unshard()
+            ):
+                _reshard(unit, handle, free_unsharded_flat_param=True)
+
+    def _called(self) -> Iterable[object]:
+        order = self.root._exec_order_data.handles_post_forward_order  # type: ignore[union-attr]
+        return (handle._handle_index for handle in order)  # type: ignore[union-attr]
+
+    def _wrap(self, module: nn.Module, unit: Unit) -> nn.Module:
+        own = {tensor.get() for tensor in unit.sharded}
+        groups = self.mesh.get_all_groups()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "FSDP is switching to use `NO_SHARD`")  # one rank holds it all
+            return FullyShardedDataParallel(
+                module,
+                process_group=groups[0] if len(groups) == 1 else (groups[1], groups[0]),
+                device_id=self.world.device,
+                sharding_strategy=_STRATEGIES[self.config.shard, self.mesh.ndim],
+                mixed_precision=MixedPrecision(
+                    unit.compute, self.policy.reduce_dtype, cast_root_forward_inputs=False
+                ),
+                ignored_states=[param for param in _unflattened(module) if param not in own] or None,
+                use_orig_params=True,
+            )
+
+
+def _unflattened(module: nn.Module) -> list[nn.Parameter]:
+    return [param for param in module.parameters() if not getattr(param, "_fsdp_flattened", False)]

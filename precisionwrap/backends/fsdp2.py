@@ -1,0 +1,72 @@
+"""FSDP2: each parameter is a DTensor, split along its first dimension."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+
+from precisionwrap.backends.sharded import ShardedBackend
+from precisionwrap.plan import TensorPlan, Unit
+from precisionwrap.shard import Shard
+
+
+class Fsdp2(ShardedBackend):
+    @staticmethod
+    def to_plain(param: Any) -> Tensor:
+        return param.to_local()
+
+    def place(self, unit: Unit) -> list[Shard]:
+        if unit.sharded or not unit.name:
+            self._wrap(unit)
+        return [self._replicated(tensor) if tensor.whole else self._sharded(tensor) for tensor in unit.params]
+
+    def _wrap(self, unit: Unit) -> None:
+        is_root = not unit.name
+        own = {tensor.get() for tensor in unit.sharded}
+        wrapped: Any = fully_shard(
+            self.root if is_root else unit.module,
+            mesh=self.mesh,
+            # Backward starts with the root, which would only gather it again.
+            reshard_after_forward=self.config.shard == "zero3" and not is_root,
+            mp_policy=MixedPrecisionPolicy(unit.compute, self.policy.reduce_dtype, cast_forward_inputs=False),
+            ignored_params={p for p in unit.module.parameters() if p not in own},
+        )
+        # Otherwise ranks that use different parameters of one shape have their gradients mixed up.
+        wrapped.set_reduce_scatter_unused_params(True, recurse=False)
+        if is_root:
+            self._fsdp = wrapped
+        else:
+            self.units[wrapped] = unit.name
+
+    def forward(self, call: Callable[[], Any], sync: bool) -> Any:
+        try:
+            return super().forward(call, sync)
+        except Exception:
+            self._fsdp.reset_iter_state()
+            raise
+
+    def release(self) -> None:
+        for unit in (*self.units, self._fsdp):
+            unit.reshard()
+
+    def _called(self) -> Iterable[object]:
+        return (group._module_fqn for group in self._fsdp._get_fsdp_state()._comm_ctx.post_forward_order)
+
+    def _sharded(self, tensor: TensorPlan) -> Shard:
+        rows = tensor.shape[0]
+        first = min(rows, math.ceil(rows / self.ways) * self.mesh.get_local_rank(self.mesh.ndim - 1))
+        param: Any = tensor.get()
+        return Shard(tensor, param, first * (tensor.numel // rows), self.first_replica, _local)
+
+    def _replicated(self, tensor: TensorPlan) -> Shard:
+        if not tensor.quantised:
+            # Plain tensors beside DTensors crash foreach and fused optimizers.
+            tensor.put(DTensor.from_local(tensor.get().detach(), self.mesh, [Replicate()] * self.mesh.ndim))
+        return self._whole(tensor, _local)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor

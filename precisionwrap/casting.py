@@ -1,0 +1,85 @@
+"""Casts at module boundaries: inputs of leaves, and entry to and exit from kept modules."""
+
+import traceback
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precisionwrap import modules
+from precisionwrap.nested import map_tensors, tensors_in
+from precisionwrap.plan import Plan
+from precisionwrap.policy import Policy
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    return map_tensors(lambda t: t.to(dtype) if t.dtype != dtype and t.is_floating_point() else t, value)
+
+
+def install_casts(plan: Plan, policy: Policy, device: torch.device) -> None:
+    # Hooks are shared functions that read their settings from the module. With a closure or a class for
+    # each module, torch.compile would compile every block again.
+    for leaf, weight in plan.casts_inputs.items():
+        vars(leaf)["_input_dtype_from"] = weight
+        leaf.register_forward_pre_hook(_cast_inputs, with_kwargs=True)
+    for module, returns in plan.kept.items():
+        vars(module).update(
+            _own_forward=module.forward,
+            _returns={"caller": "caller", "compute": policy.compute_dtype, "fp32": None}[returns],
+            _autocast_device=device.type if policy.autocast else None,
+            forward=MethodType(_kept_forward, module),
+        )
+    for unit in plan.units[:-1]:
+        unit.module.register_forward_pre_hook(_alias_inputs, with_kwargs=True)
+
+
+def _cast_inputs(leaf: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs | None:
+    # The weight as it is seen now, so that a leaf called outside the model's forward still runs.
+    weight: Any = leaf
+    for part in leaf._input_dtype_from.split("."):  # type: ignore[union-attr, operator]
+        weight = getattr(weight, part)
+    if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].dtype == weight.dtype:
+        return None
+    return cast_floats((args, kwargs), weight.dtype)
+
+
+def _kept_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Not a pair of hooks: they would have to store the caller's dtype, which compiled checkpointing forbids."""
+    dtype = module._returns
+    if isinstance(dtype, str):
+        floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
+        dtype = floats[0].dtype if floats else None
+    args, kwargs = cast_floats((args, kwargs), torch.float32)
+    if module._autocast_device is None:
+        output = module._own_forward(*args, **kwargs)
+    else:
+        with torch.autocast(module._autocast_device, enabled=False):
+            output = module._own_forward(*args, **kwargs)
+    return output if dtype is None else cast_floats(output, dtype)
+
+
+def _alias_inputs(unit: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+    """Sum a unit's gradients to an input before they join other units', as FSDP2 does by itself."""
+    return map_tensors(lambda t: t.view_as(t) if t.requires_grad else t, (args, kwargs))
+
+
+def explain_mismatch(error: RuntimeError, model: nn.Module) -> None:
+    """Add the module and the ways out to one of torch's dtype errors. Leave any other error alone."""
+    text = str(error)
+    lower = text.lower()
+    if "type" not in lower or not any(word in lower for word in ("float", "half")):
+        return
+    names = {id(module): name for name, module in modules.named_modules(model)}
+    where = "the model"
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if id(module := frame.f_locals.get("self")) in names:
+            where = f"{names[id(module)] or 'the root module'} ({type(module).__name__})"
+    # In the message, not in `__notes__`, which logging `str(error)` would drop.
+    error.args = (
+        f"{text}\nprecisionwrap: two dtypes met in {where}. Inputs are cast only on entry to a leaf module. "
+        "Set `autocast` to let torch cast each operation, set `buffer_dtype` to the compute dtype if one "
+        "side is a buffer, or name the module in `keep_fp32.names`.",
+    )

@@ -1,0 +1,114 @@
+"""The plan as a table."""
+
+from torch import nn
+
+from precisionwrap import float8, modules
+from precisionwrap.backends import backend_class
+from precisionwrap.config import BackendSource, PolicySource, load_backend, load_policy
+from precisionwrap.errors import some
+from precisionwrap.fields import dtype_name
+from precisionwrap.optim.weights import has_hidden_bits, is_dithered, state_dtype
+from precisionwrap.plan import Plan, TensorPlan, make_plan
+from precisionwrap.policy import DynamicScale, Policy
+from precisionwrap.runtime import runtime_of
+
+
+class Table(str):
+    def __repr__(self) -> str:  # so that it reads as a table at a prompt
+        return str(self)
+
+
+def describe(model: nn.Module) -> str:
+    """A table of the model's tensors: their dtypes, the reason for each exclusion, and the memory."""
+    runtime = runtime_of(model)
+    backend = runtime.backend
+    ways = backend.ways if backend.is_sharded else None
+    return _render(runtime.model, runtime.plan, runtime.policy, backend.layout, runtime.world.size, ways)
+
+
+def preview(
+    model: nn.Module, policy: PolicySource, backend: BackendSource, world_size: int, ways: int | None = None
+) -> str:
+    """What `describe` would say on `world_size` ranks, sharded `ways` ways (by default, over all).
+
+    It needs no process group and no weights, and leaves the model as it is.
+    """
+    policy, config = load_policy(policy), load_backend(backend, world_size)
+    plan, spread = make_plan(model, policy, config), backend_class(config.name)
+    spread.adjust(plan)
+    if policy.float8:
+        plan.notes += float8.choose_linears(model, policy)[1]
+    if not spread.is_sharded:
+        return _render(model, plan, policy, config.name, world_size, None)
+    return _render(model, plan, policy, f"{config.name} ({config.shard})", world_size, ways or world_size)
+
+
+def _render(model: nn.Module, plan: Plan, policy: Policy, layout: str, ranks: int, ways: int | None) -> Table:
+    groups: dict[tuple[str, ...], list[TensorPlan]] = {}
+    for tensor in plan.tensors:
+        groups.setdefault(_columns(tensor, policy, sharded=ways is not None), []).append(tensor)
+    rows = [("", "tensors", "elements", "stored", "computed", "notes")]
+    examples = [""]
+    for (kind, *rest), tensors in groups.items():
+        rows.append((kind, str(len(tensors)), f"{sum(t.numel for t in tensors):,}", *rest))
+        examples.append(some(dict.fromkeys(modules.starred(t.name) for t in tensors), limit=2))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    units = f", {sum(bool(unit.sharded) for unit in plan.units)} units" if ways else ""
+    lines = [
+        f"{type(modules.unwrapped(model)).__name__} on {layout}, {ranks} rank{'s' * (ranks != 1)}{units}",
+        "",
+    ]
+    for row, example in zip(rows, examples, strict=True):
+        cells = [
+            c.rjust(w) if i in (1, 2) else c.ljust(w)
+            for i, (c, w) in enumerate(zip(row, widths, strict=True))
+        ]
+        lines += ["  ".join(cells).rstrip(), *([f"  {example}"] if example else [])]
+    return Table("\n".join([*lines, "", *_settings(policy), *plan.notes, _memory(plan, policy, ways)]))
+
+
+def _columns(tensor: TensorPlan, policy: Policy, sharded: bool) -> tuple[str, ...]:
+    kind = "buffers" if tensor.is_buffer else "trainable" if tensor.trainable else "frozen"
+    stored = dtype_name(tensor.storage) + " + 8 bits" * has_hidden_bits(tensor, policy)
+    notes = [
+        tensor.kept,
+        tensor.quantised and "quantised",
+        is_dithered(tensor, tensor.arrived, policy) and "dithered",
+        sharded and tensor.whole and not tensor.is_buffer and "whole on every rank",
+    ]
+    return kind, stored, dtype_name(tensor.compute), "; ".join(note for note in notes if note)
+
+
+def _settings(policy: Policy) -> list[str]:
+    clip, scale = policy.clip, policy.loss_scale
+    gradients = [
+        f"reduced in {dtype_name(policy.reduce_dtype)}",
+        f"accumulated in {dtype_name(policy.accumulate_dtype or policy.param_dtype)}",
+        f"clipped to {clip.norm_type:g}-norm {clip.max_norm:g}" if clip.max_norm else "not clipped",
+    ]
+    if scale is not None:
+        gradients.append(
+            f"loss scale {f'from {scale.init:g}' if isinstance(scale, DynamicScale) else f'{scale:g}'}"
+        )
+    return [
+        *([f"autocast: {dtype_name(policy.autocast)}"] if policy.autocast else []),
+        f"gradients: {', '.join(gradients)}",
+        f"update: {policy.update}, moments in {dtype_name(policy.state_dtype or policy.param_dtype)}",
+    ]
+
+
+def _memory(plan: Plan, policy: Policy, ways: int | None) -> str:
+    total = per_rank = 0.0
+    for tensor in plan.params:
+        each = tensor.storage.itemsize
+        if tensor.trainable:
+            each += each + 2 * state_dtype(tensor, policy).itemsize + has_hidden_bits(tensor, policy)
+        total += each * tensor.numel
+        per_rank += each * tensor.numel / (ways if ways and not tensor.whole else 1)
+    count = max(1, sum(tensor.numel for tensor in plan.params))
+    unit, size = ("GiB", 2**30) if per_rank >= 2**30 else ("MiB", 2**20)
+    return (
+        f"weights, gradients and AdamW state: {total / count:.1f} bytes per parameter, "
+        f"{per_rank / size:.1f} {unit} per rank"
+    )

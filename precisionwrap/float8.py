@@ -1,0 +1,58 @@
+"""Choosing the linear layers that torchao runs in float8."""
+
+import torch
+from torch import nn
+
+from precisionwrap import modules
+from precisionwrap.backends import has_float8
+from precisionwrap.errors import PolicyError
+from precisionwrap.exclusions import find_exclusions
+from precisionwrap.policy import Policy
+
+
+def choose_linears(model: nn.Module, policy: Policy) -> tuple[set[nn.Module], list[str]]:
+    """The layers to convert, and lines for `describe` on what was converted and skipped."""
+    kept = find_exclusions(model, policy).modules
+    linears = {module: name for name, module in modules.named_modules(model) if isinstance(module, nn.Linear)}
+    head = getattr(model, "get_output_embeddings", lambda: None)() or next(reversed(linears), None)
+    chosen: set[nn.Module] = set()
+    skipped: dict[str, dict[str, None]] = {}
+    for linear, name in linears.items():
+        if linear in kept:
+            reason = "kept in fp32"
+        elif linear in head.modules():  # type: ignore[union-attr]
+            reason = "the output head"
+        elif type(linear) is not nn.Linear or not modules.is_leaf(linear):
+            reason = "not a plain Linear"
+        elif linear.in_features % 16 or linear.out_features % 16:
+            reason = "a side is not a multiple of 16"
+        else:
+            chosen.add(linear)
+            continue
+        skipped.setdefault(reason, {})[modules.starred(name)] = None
+    notes = [f"float8 skips {', '.join(names)}: {reason}" for reason, names in skipped.items()]
+    if not chosen:
+        raise PolicyError(
+            f"float8 is set, but the model has no Linear to convert. {'. '.join([*notes, 'Use fp32_master'])}."
+        )
+    emulated = " (emulated)" if policy.float8 and policy.float8.emulate else ""
+    return chosen, [f"float8{emulated} runs {len(chosen)} of {len(linears)} linear layers", *notes]
+
+
+def check_hardware(policy: Policy, device: torch.device) -> None:
+    if policy.float8 is not None and not policy.float8.emulate and not has_float8(device):
+        raise PolicyError(
+            f"float8 is set, but {device} has no float8 arithmetic. "
+            "Set float8.emulate=true to study its numbers, or use fp32_master."
+        )
+
+
+def convert(model: nn.Module, chosen: set[nn.Module], *, emulate: bool) -> None:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    convert_to_float8_training(
+        model,
+        module_filter_fn=lambda module, _: module in chosen,
+        # The hardware needs the token count, an inner dimension in backward, to be a multiple of 16 too.
+        config=Float8LinearConfig(emulate=emulate, pad_inner_dim=True),
+    )

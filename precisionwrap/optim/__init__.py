@@ -1,0 +1,1 @@
+"""Clipping, loss scaling and updates, each written once over shards."""

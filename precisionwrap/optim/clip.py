@@ -1,0 +1,41 @@
+"""Clipping by hand, ahead of `step()` or in a loop with a stock optimizer."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from precisionwrap import fields, torch_private
+from precisionwrap.optim.norm import measure
+from precisionwrap.runtime import runtime_of
+
+EPSILON = 1e-6  # as in torch's clip_grad_norm_
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    model: nn.Module, max_norm: float | None = None, norm_type: float | None = None
+) -> Tensor:
+    """Unscale and clip the gradients now. Returns their norm before clipping: fp32, and equal on all ranks.
+
+    `None` means the policy's value, and `step()` does not clip again. `max_norm=math.inf` only measures, and
+    leaves the clipping to `step()`. Collective.
+    """
+    runtime = runtime_of(model)
+    clip = runtime.policy.clip
+    max_norm = (clip.max_norm or math.inf) if max_norm is None else fields.positive("max_norm", max_norm)
+    norm_type = clip.norm_type if norm_type is None else fields.positive("norm_type", norm_type)
+
+    runtime.settle()
+    shards = [shard for shard in runtime.shards() if shard.plan.trainable]
+    measured = measure([runtime], set(shards), norm_type)
+    grads = [grad for shard in shards if (grad := shard.grad) is not None]
+    if grads and (max_norm < math.inf or measured.loss_scale != 1):
+        # A non-finite gradient is left for the step to find.
+        shrink = (max_norm / (measured.norm + EPSILON)).clamp(max=1).nan_to_num(1)
+        torch_private.foreach_mul_(grads, (shrink / measured.loss_scale).float())
+    for shard in shards:
+        shard.grad_scale = 1.0
+        if max_norm < math.inf:
+            shard.clipped = measured
+    return measured.norm.to(torch.float32, copy=True)

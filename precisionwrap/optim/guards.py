@@ -1,0 +1,88 @@
+"""Refusing, before any weight changes, an optimizer that would not do what the policy says."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, optim
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from precisionwrap import registry
+from precisionwrap.errors import PolicyError
+from precisionwrap.policy import Policy, has_update_rule
+from precisionwrap.runtime import Runtime
+
+_ELEMENTWISE = (
+    optim.SGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam,
+    optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD,
+)  # fmt: skip
+
+_trusted = False
+
+
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def why_wrapper_is_needed(policy: Policy) -> str | None:
+    if policy.loss_scale is not None:
+        return "loss_scale"
+    if has_update_rule(policy):
+        return f"update: {policy.update}" if policy.update != "nearest" else "state_dtype"
+    return None
+
+
+def refuse_stale(param: Tensor) -> None:
+    if name := registry.replaced_name(param):
+        raise PolicyError(
+            f"The optimizer holds {name} as it was before wrap_model replaced it, so its steps would change "
+            "nothing. Build the optimizer after wrap_model, from the wrapped model's parameters."
+        )
+
+
+def refuse_shape_dependent(optimizer: Optimizer, runtime: Runtime) -> None:
+    if runtime.backend.keeps_shapes or isinstance(optimizer, _ELEMENTWISE):
+        return
+    if not getattr(optimizer, "elementwise", type(optimizer).__module__.startswith("torchao.")):
+        raise PolicyError(
+            f"{type(optimizer).__name__} may depend on each weight's shape, but {runtime.backend.config.name} "
+            "shows it flat pieces. Use fsdp2 or ddp, or set `optimizer.elementwise = True` if it does not."
+        )
+
+
+@contextmanager
+def trusted() -> Iterator[None]:
+    """Around the steps that our own optimizer asks of its inner ones."""
+    global _trusted
+    before, _trusted = _trusted, True
+    try:
+        yield
+    finally:
+        _trusted = before
+
+
+@functools.cache
+def watch_stock_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    if _trusted or getattr(optimizer, "_follows_policy", False):
+        return
+    runtimes: dict[Runtime, None] = {}
+    for param in params_of(optimizer):
+        if runtime := registry.runtime_for(param):
+            runtimes[runtime] = None
+        else:
+            refuse_stale(param)
+    for runtime in runtimes:
+        if cause := why_wrapper_is_needed(runtime.policy):
+            raise PolicyError(
+                f"The policy has {cause}, which {type(optimizer).__name__}.step() would ignore. Write "
+                "`optimizer = wrap_optimizer(optimizer, model)`, and call `optimizer.backward(loss)`."
+            )
+        refuse_shape_dependent(optimizer, runtime)
+    for runtime in runtimes:
+        runtime.settle()
+        runtime.accumulator.reset()

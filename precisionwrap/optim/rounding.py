@@ -1,0 +1,96 @@
+"""Narrow formats, and unbiased rounding into them. `noise` is always int32, uniform over 16 bits.
+
+Inductor folds a cast to bf16 and back into nothing, so everything here rounds with integer bits.
+"""
+
+import torch
+from torch import Tensor
+
+_BF16_MAX = torch.finfo(torch.bfloat16).max
+
+# sqrt(v) is stored as the exponent and top three mantissa bits of `sqrt(v) + _ROOT_OFFSET`: eight codes an
+# octave up to 240, and evenly spaced codes down to an exact zero.
+_ROOT_OFFSET = 2.0**-24
+_ROOT_BIAS = (127 - 24) << 3
+_ROOT_STEP = _ROOT_OFFSET / 8
+_RATIO_CODES = 127
+
+
+def _bits(x: Tensor) -> Tensor:
+    return x.view(torch.int32)
+
+
+def _float(bits: Tensor) -> Tensor:
+    return bits.view(torch.float32)
+
+
+def _uniform(noise: Tensor) -> Tensor:
+    return _float((noise << 7) | 0x3F800040) - 1
+
+
+def to_bf16(x: Tensor, noise: Tensor) -> Tensor:
+    """One of the two bf16 neighbours of `x`, the nearer the likelier. The result is still fp32."""
+    return _float((_bits(x.clamp(-_BF16_MAX, _BF16_MAX)) + noise) & -0x10000)
+
+
+def to_master24(x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Round to 24 bits. Returns the nearest bf16 of that, and the signed byte that is left over."""
+    bits = (_bits(x.clamp(-_BF16_MAX, _BF16_MAX)) + (noise >> 8)) & -0x100
+    visible = (bits + 0x8000) & -0x10000
+    return _float(visible), (bits - visible) >> 8
+
+
+def split_master24(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Round to nearest, so that the visible weight is the one that a plain cast would give."""
+    visible = x.bfloat16()
+    return visible, ((_bits(x.float()) - _bits(visible.float()) + 0x80) >> 8).clamp(-128, 127)
+
+
+def from_master24(visible: Tensor, hidden: Tensor) -> Tensor:
+    wide = visible.float()
+    # Below a weight that a user has zeroed, a leftover negative byte would read as NaN.
+    return torch.where(wide == 0, wide, _float(_bits(wide) + (hidden.int() << 8)))
+
+
+def dither(x: Tensor, noise: Tensor) -> Tensor:
+    """A 16-bit `x` as fp32, anywhere strictly inside the cell that rounds back to it. Zeros stay zero."""
+    dropped = 16 if x.dtype == torch.bfloat16 else 13
+    half = 1 << (dropped - 1)
+    offset = ((noise >> (16 - dropped)) - half).clamp(min=1 - half)
+    wide = x.float()
+    return torch.where((wide != 0) & wide.isfinite(), _float(_bits(wide) + offset), wide)
+
+
+def to_int8_moments(
+    m: Tensor, v: Tensor, span: Tensor, m_noise: Tensor, v_noise: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Codes for Adam's moments, unbiased in both `m` and `v`. They need no block scales, so any sharding
+    gives the same bits: `m` is stored relative to sqrt(v), whose ratio lies within `span`."""
+    below = ((_bits(v.sqrt() + _ROOT_OFFSET) >> 20) - _ROOT_BIAS).clamp(max=254)
+    low, high = _root(below), _root(below + 1)
+    up = _uniform(v_noise) * (high * high - low * low) < v - low * low
+    root = torch.where(up, high, low)
+
+    # Code c stands for (c / 127)² of the span, which spends the codes where the ratios are.
+    target = (m.abs() / ((root + _ROOT_STEP) * span)).clamp(max=1) * _RATIO_CODES**2
+    code = target.sqrt().floor()
+    code = torch.where(_uniform(m_noise) * (2 * code + 1) < target - code * code, code + 1, code)
+    return torch.where(m < 0, -code, code), (_bits(root + _ROOT_OFFSET) >> 20) - _ROOT_BIAS - 128
+
+
+def from_int8_moments(m_code: Tensor, v_code: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
+    root, code = _root(v_code.int() + 128), m_code.float()
+    return code * code.abs() * (1 / _RATIO_CODES**2) * ((root + _ROOT_STEP) * span), root * root
+
+
+INT8_ZERO_V = -128  # the code of v = 0
+
+
+def _root(code: Tensor) -> Tensor:
+    return _float((code + _ROOT_BIAS) << 20) - _ROOT_OFFSET
+
+
+def ratio_span(beta1: float, beta2: float) -> float:
+    """The most that |m| / sqrt(v) can be, by Cauchy-Schwarz, with room for rounding and for schedules."""
+    headroom = (1 - beta2) * (1 - beta1**2 / beta2) if beta2 else 0
+    return min(64.0, 1.25 * (1 - beta1) / headroom**0.5) if headroom > 0 else 64.0

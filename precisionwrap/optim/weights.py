@@ -1,0 +1,52 @@
+"""How a weight is held, and how values from outside get into it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from precisionwrap.optim import noise, rounding
+from precisionwrap.plan import TensorPlan
+from precisionwrap.policy import Policy
+from precisionwrap.shard import Shard
+
+_SPAN = 1 << 18  # elements at a time, which bounds the temporaries
+
+
+def has_hidden_bits(tensor: TensorPlan, policy: Policy) -> bool:
+    return policy.update == "master24" and tensor.trainable and not tensor.kept
+
+
+def state_dtype(tensor: TensorPlan, policy: Policy) -> torch.dtype:
+    return tensor.storage if tensor.kept else policy.state_dtype or tensor.storage
+
+
+def is_dithered(tensor: TensorPlan, arrived: torch.dtype, policy: Policy) -> bool:
+    """A master weight at the centre of its 16-bit cell must move half a step before forward sees a change."""
+    wider = tensor.storage == torch.float32 or has_hidden_bits(tensor, policy)
+    return policy.dither and tensor.trainable and wider and arrived == tensor.compute != torch.float32
+
+
+def full_precision(weight: Tensor, hidden: Tensor | None) -> Tensor:
+    return weight if hidden is None else rounding.from_master24(weight, hidden)
+
+
+def store(shard: Shard, values: Tensor, policy: Policy) -> None:
+    """Write this rank's range of a weight, from flat values of any floating dtype."""
+    store_from(shard, lambda start, stop: values[start - shard.start : stop - shard.start], policy)
+
+
+def store_from(shard: Shard, read: Callable[[int, int], Tensor], policy: Policy) -> None:
+    """`read` gives a range of the flattened whole."""
+    local = shard.local
+    for start, stop in noise.spans(shard.start, shard.stop, _SPAN):
+        here = slice(start - shard.start, stop - shard.start)
+        values = read(start, stop).to(local.device)
+        if is_dithered(shard.plan, values.dtype, policy):
+            key = torch.tensor(
+                noise.key(policy.seed, noise.DITHER_STEP, shard.name, start), dtype=torch.int32
+            )
+            values = rounding.dither(values, noise.draw(key.to(local.device), len(values))[0])
+        if shard.hidden is not None:
+            values, shard.hidden[here] = rounding.split_master24(values)
+        local[here] = values

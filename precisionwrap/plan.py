@@ -1,0 +1,222 @@
+"""The plan: each tensor's dtypes and unit, and the reason. A pure function of a model and a policy."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from precisionwrap import modules, torch_private
+from precisionwrap.errors import PolicyError
+from precisionwrap.exclusions import Exclusions, find_exclusions, is_norm
+from precisionwrap.policy import BackendConfig, Policy
+from precisionwrap.units import find_units
+
+Returns = Literal["caller", "compute", "fp32"]
+
+
+@dataclass(eq=False)
+class TensorPlan:
+    """One parameter or buffer. It holds slots, not the tensor, which loading and sharding replace."""
+
+    slots: dict[str, modules.Slot]
+    shape: torch.Size
+    arrived: torch.dtype
+    storage: torch.dtype
+    compute: torch.dtype
+    is_buffer: bool = False
+    trainable: bool = False
+    quantised: bool = False
+    kept: str | None = None  # why it stays in fp32
+    whole: str | None = None  # why a sharded backend leaves it whole on every rank
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.slots))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def saved_names(self) -> list[str]:
+        """Its keys in a state dict."""
+        return [
+            n for n, slot in self.slots.items() if not self.is_buffer or torch_private.is_persistent(*slot)
+        ]
+
+    def get(self) -> Tensor:
+        module, attribute = self.slots[self.name]
+        return self._holder(module).get(attribute)  # type: ignore[return-value]
+
+    def put(self, tensor: Tensor) -> None:
+        """Replace it under all its names, so that ties survive."""
+        if not self.is_buffer and not isinstance(tensor, nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=self.trainable)
+        for module, attribute in self.slots.values():
+            setattr(module, attribute, tensor)
+
+    def _holder(self, module: nn.Module) -> dict[str, Tensor]:
+        return torch_private.buffers_of(module) if self.is_buffer else torch_private.parameters_of(module)
+
+
+@dataclass(eq=False)
+class Unit:
+    """A module whose tensors are loaded, gathered and sharded together."""
+
+    name: str
+    module: nn.Module
+    storage: torch.dtype
+    compute: torch.dtype
+    tensors: list[TensorPlan] = field(default_factory=list)
+
+    @property
+    def params(self) -> list[TensorPlan]:
+        return [tensor for tensor in self.tensors if not tensor.is_buffer]
+
+    @property
+    def sharded(self) -> list[TensorPlan]:
+        return [tensor for tensor in self.params if tensor.whole is None]
+
+
+@dataclass
+class Plan:
+    params: list[TensorPlan]
+    buffers: list[TensorPlan]
+    units: list[Unit]  # inner before outer; the root is last
+    kept: dict[nn.Module, Returns]  # the outermost kept modules, and the dtype that each returns
+    casts_inputs: dict[nn.Module, str]  # each leaf, and the weight whose dtype its inputs take
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def tensors(self) -> list[TensorPlan]:
+        return self.params + self.buffers
+
+
+def make_plan(
+    model: nn.Module, policy: Policy, config: BackendConfig, arrived: Mapping[str, torch.dtype] | None = None
+) -> Plan:
+    """`arrived` gives the dtypes of tensors whose values will come from a file."""
+    _refuse_unsupported(model)
+    kept, arrived = find_exclusions(model, policy), arrived or {}
+    params = [
+        _plan_param(
+            param, slots, arrived.get(next(iter(slots)), param.dtype), policy, kept.params.get(id(param))
+        )
+        for param, slots in modules.held(model)
+    ]
+    buffers = []
+    for buffer, slots in modules.held(model, buffers=True):
+        dtype = buffer.dtype if _is_quantised(buffer) else policy.buffer_dtype
+        buffers.append(TensorPlan(slots, buffer.shape, buffer.dtype, dtype, dtype, is_buffer=True))
+
+    units = [
+        Unit(
+            name,
+            module,
+            *((torch.float32,) * 2 if module in kept.modules else (policy.param_dtype, policy.compute_dtype)),
+        )
+        for module, name in {**find_units(model, config, kept), model: ""}.items()
+    ]
+    home: dict[nn.Module, Unit] = {}
+    for unit in units:
+        for module in unit.module.modules():
+            home.setdefault(module, unit)
+    for tensor in params + buffers:
+        unit = home[tensor.slots[tensor.name][0]]
+        unit.tensors.append(tensor)
+        tensor.whole = _why_whole(tensor, unit)
+
+    outermost: dict[nn.Module, Returns] = {}
+    _find_outermost(model, kept, outermost)
+    return Plan(params, buffers, units, outermost, _leaves_to_cast(model, policy, kept))
+
+
+def narrow_to_one_dtype(unit: Unit) -> None:
+    """Leave out of a unit whatever cannot share one flat tensor with the bulk of it."""
+    sizes: Counter[tuple[torch.dtype, bool]] = Counter()
+    for tensor in unit.sharded:
+        sizes[tensor.storage, tensor.trainable] += tensor.numel
+    for (storage, trainable), _ in sizes.most_common(1):
+        for tensor in unit.sharded:
+            # One trainable tensor would give a frozen unit a gradient of the unit's whole size.
+            if tensor.storage != storage or (tensor.trainable and not trainable):
+                tensor.whole = "unlike the rest of its unit"
+
+
+def _plan_param(
+    param: Tensor, slots: dict[str, modules.Slot], arrived: torch.dtype, policy: Policy, kept: str | None
+) -> TensorPlan:
+    if _is_quantised(param):
+        if param.requires_grad:
+            raise PolicyError(
+                f"{next(iter(slots))} is trainable, but a {type(param).__name__} of {param.dtype}, which no "
+                "policy can store. Freeze it, or make it a plain floating-point parameter."
+            )
+        return TensorPlan(slots, param.shape, param.dtype, param.dtype, param.dtype, quantised=True)
+    if kept:
+        storage = compute = torch.float32
+    else:
+        compute = policy.compute_dtype
+        storage = compute if arrived == compute and not param.requires_grad else policy.param_dtype
+    return TensorPlan(slots, param.shape, arrived, storage, compute, trainable=param.requires_grad, kept=kept)
+
+
+def _is_quantised(tensor: Tensor) -> bool:
+    # A subclass that only tags its parameter is plain. One that keeps its data elsewhere is not.
+    return (
+        not tensor.is_floating_point() or tensor.dtype.itemsize == 1 or hasattr(tensor, "__tensor_flatten__")
+    )
+
+
+def _why_whole(tensor: TensorPlan, unit: Unit) -> str | None:
+    if tensor.quantised:
+        return "quantised"
+    if not tensor.shape or not tensor.numel:
+        return "nothing to split"
+    if tensor.compute != unit.compute or (tensor.trainable and tensor.storage != unit.storage):
+        return "unlike the rest of its unit"
+    return None
+
+
+def _find_outermost(module: nn.Module, kept: Exclusions, found: dict[nn.Module, Returns]) -> None:
+    if module in kept.modules and modules.is_callable(module) and modules.unwrapped(module) is module:
+        is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        found[module] = "caller" if is_norm(module) else "compute" if is_embedding else "fp32"
+    else:
+        for child in module.children():
+            _find_outermost(child, kept, found)
+
+
+def _leaves_to_cast(model: nn.Module, policy: Policy, kept: Exclusions) -> dict[nn.Module, str]:
+    if policy.autocast is not None and policy.compute_dtype == torch.float32:
+        return {}  # autocast narrows activations, and widening them again would change AMP's numbers
+    leaves = {}
+    for module in model.modules():
+        # MultiheadAttention has a child, but reads its weights itself.
+        if module not in kept.modules and (
+            modules.is_leaf(module) or isinstance(module, nn.MultiheadAttention)
+        ):
+            own = [name for name, param in module.named_parameters() if not _is_quantised(param)]
+            if own and modules.is_callable(module):
+                leaves[module] = own[0]
+    return leaves
+
+
+def _refuse_unsupported(model: nn.Module) -> None:
+    for name, module in modules.named_modules(model):
+        if (
+            isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            and module.sparse
+            and module.weight.requires_grad
+        ):
+            raise PolicyError(
+                f"{name} has sparse gradients, which cannot be sharded. Build it with sparse=False."
+            )
+        if any(nn.parameter.is_lazy(param) for param in module.parameters(recurse=False)):
+            raise PolicyError(
+                f"{name} is a lazy module with no shape yet. Run one forward before wrap_model."
+            )

@@ -1,0 +1,81 @@
+"""A shard: all that the rest of the package knows about where a parameter lives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from precisionwrap.plan import TensorPlan
+from precisionwrap.world import World
+
+if TYPE_CHECKING:
+    from precisionwrap.optim.norm import Measurement
+
+
+@dataclass(eq=False)
+class Shard:
+    """This rank's part of one parameter: the elements `start:stop` of the flattened whole.
+
+    Backends move storage and gradients between steps, so `local` and `grad` look afresh each time.
+    """
+
+    plan: TensorPlan
+    param: nn.Parameter  # what an optimizer holds
+    start: int
+    owner: bool  # of the ranks that hold this range, the one whose copy is counted and saved
+    # From the parameter, or a tensor made like it, to a plain local one.
+    unwrap: Callable[[Tensor], Tensor] = lambda tensor: tensor
+
+    hidden: Tensor | None = None  # master24's low bits
+    accumulator: Tensor | None = None  # the sum over micro-batches, where the gradient's dtype will not do
+    grad_scale: float = 1.0  # the loss scale that the gradient carries
+    clipped: "Measurement | None" = None  # set if clip_grad_norm_ has clipped the gradient
+
+    @property
+    def name(self) -> str:
+        return self.plan.name
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.plan.shape
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.unwrap(self.param).numel()
+
+    @property
+    def local(self) -> Tensor:
+        return self.flat(self.param)
+
+    @property
+    def grad(self) -> Tensor | None:
+        grad = self.param.grad
+        if grad is None:
+            return None
+        if not grad.is_contiguous():  # only a gradient that was assigned by hand
+            grad = self.param.grad = grad.contiguous()
+        return self.flat(grad)
+
+    def flat(self, tensor: Tensor) -> Tensor:
+        """The local elements of a tensor that is laid out like the parameter, sharing its memory."""
+        # `.data` forgets that this is a view. torch.compile would guard on the base's shape.
+        return self.unwrap(tensor).data.view(-1).data
+
+    def rescale(self, scale: float) -> None:
+        """Make the gradient carry `scale`, so that a backward under that scale can add to it."""
+        if scale != self.grad_scale and (grad := self.grad) is not None:
+            grad.mul_(scale / self.grad_scale)
+        self.grad_scale = scale
+
+    def gather(self, piece: Tensor, world: World) -> Tensor:
+        """The whole tensor, on every rank, from each rank's `piece`. Collective."""
+        whole = piece.new_zeros(self.plan.numel)
+        if self.owner:
+            whole[self.start : self.stop] = piece
+        if world.size > 1 and len(whole):
+            # Each byte has one owner, so a sum of bytes is exact in any dtype, and needs no table of ranges.
+            dist.all_reduce(whole.view(torch.uint8), group=world.group)
+        return whole.view(self.shape)

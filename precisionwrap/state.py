@@ -1,0 +1,86 @@
+"""Whole tensors under the unwrapped model's names, out of shards and back into them."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from precisionwrap.errors import PolicyError, some
+from precisionwrap.optim.weights import full_precision, store
+from precisionwrap.plan import TensorPlan
+from precisionwrap.runtime import Runtime, runtime_of
+from precisionwrap.shard import Shard
+
+
+def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Tensor]:
+    """Whole CPU copies of the weights, in their storage dtypes, and of rank 0's buffers. Collective.
+
+    With `rank0_only`, other ranks get an empty dict. For tests and small models; see `export` otherwise.
+    """
+    runtime = runtime_of(model)
+    whole = {}
+    for plan, tensor in whole_tensors(runtime):
+        if runtime.world.rank == 0 or not rank0_only:
+            whole.update(dict.fromkeys(plan.saved_names, tensor.cpu()))
+    return whole
+
+
+def full_grads(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Tensor]:
+    """Whole, unscaled CPU gradients of the trainable parameters, zero where there is none. Collective."""
+    runtime = runtime_of(model)
+    runtime.settle()
+    whole = {}
+    for shard in runtime.shards():
+        if shard.plan.trainable:
+            grad = shard.grad
+            piece = torch.zeros_like(shard.local) if grad is None else grad / shard.grad_scale
+            tensor = shard.gather(piece, runtime.world)
+            if runtime.world.rank == 0 or not rank0_only:
+                whole[shard.name] = tensor.cpu()
+    return whole
+
+
+def whole_tensors(
+    runtime: Runtime, wanted: set[TensorPlan] | None = None, *, hidden_bits: bool = False
+) -> Iterator[tuple[TensorPlan, Tensor]]:
+    """Copies of the saved tensors, one at a time, on every rank's device. Collective."""
+    for shard in runtime.shards():
+        if wanted is None or shard.plan in wanted:
+            if shard.plan.quantised:
+                yield shard.plan, shard.param.detach().clone()
+            else:
+                piece = full_precision(shard.local, shard.hidden) if hidden_bits else shard.local
+                yield shard.plan, shard.gather(piece, runtime.world)
+    for plan in runtime.plan.buffers:
+        if plan.saved_names and (wanted is None or plan in wanted):
+            buffer = plan.get().detach().clone(memory_format=torch.contiguous_format)
+            runtime.world.broadcast(buffer)
+            yield plan, buffer
+
+
+@torch.no_grad()
+def load_whole(runtime: Runtime, tensors: Mapping[str, Tensor], strict: bool) -> tuple[list[str], list[str]]:
+    """Returns the missing and the unexpected names. Changes nothing if it raises."""
+    plans = {name: plan for plan in runtime.plan.tensors for name in plan.saved_names}
+    found = {plan: tensors[name] for name, plan in plans.items() if name in tensors}
+    missing = [name for name, plan in plans.items() if plan not in found]
+    unexpected = [name for name in tensors if name not in plans]
+    if strict and (missing or unexpected):
+        raise PolicyError(
+            f"The state dict lacks [{some(missing)}] and has the unknown [{some(unexpected)}]. "
+            "Pass strict=False to load the rest."
+        )
+    for plan, tensor in found.items():
+        if tensor.shape != plan.shape:
+            raise PolicyError(
+                f"{plan.name} has shape {list(plan.shape)}, but {list(tensor.shape)} was given."
+            )
+    runtime.backend.release()
+    shards: dict[TensorPlan, Shard] = {shard.plan: shard for shard in runtime.shards()}
+    for plan, tensor in found.items():
+        if plan.is_buffer or plan.quantised:
+            plan.get().copy_(tensor)
+        else:
+            shard = shards[plan]
+            store(shard, tensor.reshape(-1)[shard.start : shard.stop], runtime.policy)
+    return missing, unexpected

@@ -1,0 +1,109 @@
+"""Every private torch name that the library uses outside its backends, so that upgrades have one place to look."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+# What torch.compile, checkpoint_wrapper and FSDP1 insert into a module's path.
+WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+NORM_BASES = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
+
+IncompatibleKeys = nn.modules.module._IncompatibleKeys
+foreach_mul_ = torch._foreach_mul_
+foreach_copy_ = torch._foreach_copy_
+foreach_norm = torch._foreach_norm
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def set_parameters_of(module: nn.Module, parameters: dict[str, Any]) -> None:
+    module.__dict__["_parameters"] = parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, this lists a child under each of its names."""
+    return module._modules
+
+
+def share_members(wrapper: nn.Module, module: nn.Module) -> None:
+    vars(wrapper).update(_modules=module._modules, _parameters=module._parameters, _buffers=module._buffers)
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return getattr(module, "_modules", {}).get("_orig_mod", module)
+
+
+def flat_group(mesh: DeviceMesh) -> ProcessGroup:
+    return mesh._flatten().get_group()
+
+
+def backward_id() -> int:
+    """Names the backward that is running on this thread; -1 outside one."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when this backward ends, after the callbacks that DDP and FSDP queue during it."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def backward_reaches(params: Iterable[Tensor]) -> bool:
+    """Whether the running backward writes `.grad`, which `torch.autograd.grad` does not."""
+    if torch.autograd._is_checkpoint_valid():  # a backward over the whole graph
+        return True
+    try:
+        with torch.enable_grad():
+            nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in params if p.requires_grad]
+        return any(map(torch._C._will_engine_execute_node, nodes))  # type: ignore[attr-defined]
+    except RuntimeError:  # raised for a leaf whose gradient `torch.autograd.grad` returns
+        return False
+
+
+def init_optimizer_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """The part of `Optimizer.__init__` that an optimizer without groups of its own needs."""
+    torch.optim.Optimizer.__setstate__(optimizer, {})
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Keep a scheduler that was built on the inner optimizer from warning that it never stepped."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def takes_grad_scale(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether every group's kernel can divide gradients by `optimizer.grad_scale` as it reads them."""
+    fused = all(group.get("fused") for group in optimizer.param_groups)
+    return fused and getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def compile_is_disabled() -> bool:
+    import torch._dynamo
+
+    return bool(torch._dynamo.config.disable)
+
+
+def compile_error() -> type[Exception]:
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
+def inductor_uses_plain_gcc() -> bool:
+    """Whether CPU kernels are built by gcc, for the processor at hand."""
+    from torch._inductor import config, cpp_builder
+
+    return config.cpp.march is None and cpp_builder.is_gcc()

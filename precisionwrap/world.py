@@ -1,0 +1,112 @@
+"""The ranks that train one model, and the few things that they do together outside a step."""
+
+import atexit
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from precisionwrap import torch_private
+from precisionwrap.errors import PolicyError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """With one rank, every collective here is the identity and needs no process group."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    group: dist.ProcessGroup | None = None
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def stack(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's 1-D tensor as the rows of one, on every rank."""
+        if self.size == 1:
+            return tensor[None]
+        rows = tensor.new_empty(self.size * len(tensor))
+        dist.all_gather_single(rows, tensor, group=self.group)
+        return rows.view(self.size, -1)
+
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
+        """Overwrite a contiguous tensor with `source`'s. It travels as bytes, so any dtype will do."""
+        if self.size > 1 and tensor.numel():
+            dist.broadcast(tensor.detach().view(-1).view(torch.uint8), group=self.group, group_src=source)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Raise any rank's error on all, so that none is left waiting. Put no collective inside."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(_portable(error))
+            raise
+        for rank, failure in enumerate(self.gather(_portable(None))):
+            if failure is not None:
+                failure.add_note(f"Raised on rank {rank}.")
+                raise failure
+
+
+def _portable(error: Exception | None) -> Exception | None:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def connect(mesh: DeviceMesh | None = None) -> World:
+    """Use the existing process group, or start the one that a launcher's variables describe."""
+    device = _local_device(mesh)
+    if not dist.is_initialized():
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return World(device)
+        _start_group(device)
+    group = dist.group.WORLD if mesh is None else _group_of(mesh)
+    return World(device, dist.get_rank(group), dist.get_world_size(group), group)
+
+
+def ensure_group(world: World) -> None:
+    """Give a lone process the group of one that torch's wrappers need."""
+    if not dist.is_initialized():
+        _start_group(world.device, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _start_group(device: torch.device, **rendezvous: Any) -> None:
+    dist.init_process_group(dist.get_default_backend_for_device(device), **rendezvous)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def _local_device(mesh: DeviceMesh | None) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or (mesh is not None and mesh.device_type != accelerator.type):
+        return torch.device("cpu")
+    count = torch.accelerator.device_count()
+    if "LOCAL_RANK" in os.environ and count > 1:
+        index = int(os.environ["LOCAL_RANK"])
+        if index >= count:
+            raise PolicyError(f"LOCAL_RANK is {index}, but this node has {count} devices. Start fewer ranks.")
+        torch.accelerator.set_device_index(index)
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def _group_of(mesh: DeviceMesh) -> dist.ProcessGroup | None:
+    if mesh.ndim > 2:
+        raise PolicyError(f"mesh has {mesh.ndim} dimensions. Pass a 1-D or a (replicate, shard) mesh.")
+    if mesh.ndim == 1:
+        return mesh.get_group()
+    return dist.group.WORLD if mesh.size() == dist.get_world_size() else torch_private.flat_group(mesh)

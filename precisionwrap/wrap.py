@@ -1,0 +1,137 @@
+"""`wrap_model`: the order of operations, the same for one process as for many."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from precisionwrap import float8, registry
+from precisionwrap.backends import backend_class, refuse_parallel
+from precisionwrap.casting import install_casts
+from precisionwrap.config import BackendSource, PolicySource, load_backend, load_policy
+from precisionwrap.errors import PolicyError, warn
+from precisionwrap.fields import dtype_name
+from precisionwrap.loading import Loader, Weights
+from precisionwrap.optim.guards import watch_stock_optimizers
+from precisionwrap.plan import Plan, make_plan
+from precisionwrap.policy import BackendConfig, Policy, as_plain
+from precisionwrap.runtime import Runtime, runtime_of
+from precisionwrap.weight_files import find_stored
+from precisionwrap.world import World, connect
+from precisionwrap.wrapped import WrappedModel
+
+
+def wrap_model(
+    model: nn.Module,
+    policy: PolicySource,
+    backend: BackendSource = "auto",
+    *,
+    mesh: DeviceMesh | None = None,
+    weights: Weights = None,
+) -> WrappedModel:
+    """Put a model under a policy, on this rank's device. Collective, and it changes `model` in place.
+
+    Add adapters, freeze weights and turn on activation checkpointing before this; build optimizers after.
+
+    Args:
+        policy: Anything that `load_policy` takes.
+        backend: A name, a mapping or a `BackendConfig`.
+        mesh: A 1-D or (replicate, shard) mesh. The default is all ranks.
+        weights: Values for a model on the meta device: a safetensors file or folder, or a function that
+            fills one module's own tensors in place.
+    """
+    world = connect(mesh)
+
+    # Whatever can be refused is refused first: on every rank, and with the model untouched.
+    with world.together():
+        policy, config = load_policy(policy), load_backend(backend, world.size)
+        _refuse_wrapped(model)
+        float8.check_hardware(policy, world.device)
+        linears, notes = float8.choose_linears(model, policy) if policy.float8 else (set(), [])
+        stored = {} if weights is None or callable(weights) else find_stored(weights, model)
+        arrived = {name: entry.dtype for name, entry in stored.items()}
+        plan = make_plan(model, policy, config, arrived)
+    _require_agreement(world, policy, config, plan, weights)
+    loader = Loader(plan, policy, world, stored, weights)
+    _warn_of_losses(policy, plan)
+
+    if policy.float8:  # this replaces modules, so the plan is made again
+        float8.convert(model, linears, emulate=policy.float8.emulate)
+        plan = make_plan(model, policy, config, arrived)
+        plan.notes += notes
+    for tensor in plan.params:
+        registry.note_unwrapped(tensor.get(), tensor.name)
+    install_casts(plan, policy, world.device)
+
+    # One unit is whole at a time, and files are read after sharding, when each rank knows its ranges.
+    spread = backend_class(config.name)(model, policy, config, world, mesh)
+    spread.adjust(plan)
+    shards = {}
+    for unit in plan.units:
+        loader.materialise(unit)
+        placed = spread.place(unit)
+        loader.fill(placed)
+        shards.update({shard.plan: shard for shard in placed})
+    spread.finish([shards[tensor] for tensor in plan.params])
+
+    watch_stock_optimizers()
+    return WrappedModel(Runtime(model, plan, spread))
+
+
+@contextmanager
+def no_sync(model: nn.Module, enabled: bool = True) -> Iterator[None]:
+    """Put this around forward and backward of all but a step's last micro-batch, to save communication.
+
+    It is a hint: it never keeps an unsharded gradient, and never changes the dtype of a sum.
+    """
+    runtime = runtime_of(model)
+    before = runtime.wants_sync
+    runtime.wants_sync = before and not enabled
+    try:
+        yield
+    finally:
+        runtime.wants_sync = before
+
+
+def _refuse_wrapped(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise PolicyError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    if any(map(registry.was_wrapped, model.parameters())) or any(
+        isinstance(m, WrappedModel) for m in model.modules()
+    ):
+        raise PolicyError(
+            "This model, or a part of it, is already wrapped. Call wrap_model once; "
+            "for another policy or backend, build the model again."
+        )
+    refuse_parallel(model)
+
+
+def _require_agreement(
+    world: World, policy: Policy, config: BackendConfig, plan: Plan, weights: Weights
+) -> None:
+    facts = {f"policy.{key}": value for key, value in as_plain(policy).items()}
+    facts |= {f"backend.{key}": value for key, value in as_plain(config).items()}
+    facts["weights"] = "files" if isinstance(weights, str | os.PathLike) else weights and "a function"
+    for tensor in plan.tensors:
+        facts[tensor.name] = (
+            f"{'trainable ' * tensor.trainable}{dtype_name(tensor.arrived)} {list(tensor.shape)}"
+        )
+    first, *others = world.gather(facts)
+    for rank, theirs in enumerate(others, start=1):
+        for key in {**first, **theirs}:
+            if first.get(key) != theirs.get(key):
+                raise PolicyError(
+                    f"{key} is {first.get(key)} on rank 0, but {theirs.get(key)} on rank {rank}. "
+                    "Give every rank the same policy, backend and model."
+                )
+
+
+def _warn_of_losses(policy: Policy, plan: Plan) -> None:
+    if policy.update == "nearest" and any(t.trainable and t.storage != torch.float32 for t in plan.params):
+        warn(
+            f"Weights are stored in {dtype_name(policy.param_dtype)} with update: nearest, so every update "
+            "under half a rounding step is lost. bf16_sr keeps them in the same memory."
+        )

@@ -1,0 +1,149 @@
+"""How much of fp32's held-out gain each policy keeps.
+
+    python scripts/convergence.py finetune GSM8K_DIR --out runs.jsonl --model distilbert/distilgpt2 --seeds 0 1 2
+    python scripts/convergence.py scratch GSM8K_DIR --out runs.jsonl --steps 2000 --lr 2e-3
+    python scripts/convergence_report.py runs.jsonl
+
+GSM8K_DIR holds train.jsonl and test.jsonl. Each finished run appends one line to the output.
+"""
+
+import argparse
+import json
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import precisionwrap as pw
+from precisionwrap.errors import PrecisionWarning
+from precisionwrap.world import connect
+
+Batch = tuple[Tensor, int]  # token ids, and how many of the last ones are targets
+
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "fp32_master, no dither": ("fp32_master", {"dither": False}),
+    "torchao stochastic": ("bf16_pure", {}),
+    "fp8": ("fp8", {"float8": {"emulate": True}}),
+}
+SHARED = ["fp32", "fp32_master", "bf16_master24", "bf16_sr", "bf16_8bit", "bf16_pure"]
+DEFAULTS = {
+    "finetune": [*SHARED, "fp32_master, no dither", "torchao stochastic"],
+    "scratch": [*SHARED, "bf16_autocast", "fp16_master", "fp8"],
+}
+MAX_TOKENS, HELD_OUT = 128, 32
+
+
+def read_pairs(path: Path) -> list[tuple[str, str]]:
+    rows = map(json.loads, path.read_text(encoding="utf-8").splitlines())
+    return [(f"Question: {row['question']}\nAnswer:", f" {row['answer']}") for row in rows]
+
+
+def answers(pairs: list[tuple[str, str]], tokenizer: Any) -> list[Batch]:
+    """Batches of one problem, with loss on the answer. Long problems are left out, to spare a CPU."""
+    encoded = ((tokenizer.encode(question), tokenizer.encode(answer)) for question, answer in pairs)
+    return [(torch.tensor([q + a]), len(a)) for q, a in encoded if len(q + a) <= MAX_TOKENS]
+
+
+def byte_windows(pairs: list[tuple[str, str]]) -> list[Batch]:
+    text = torch.tensor(list("\n\n".join(map("".join, pairs)).encode()))
+    size = 8 * MAX_TOKENS
+    windows = text[: len(text) // size * size].view(8, -1, MAX_TOKENS)
+    return [(batch, MAX_TOKENS - 1) for batch in windows.unbind(1)]
+
+
+def loss_sum(model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
+    ids, count = batch[0].to(connect().device), batch[1]
+    logits = model(input_ids=ids[:, :-1], logits_to_keep=count, use_cache=False).logits
+    targets = ids[:, -count:].flatten()
+    return nn.functional.cross_entropy(logits.flatten(0, 1), targets, reduction="sum"), len(targets)
+
+
+@torch.no_grad()
+def held_out_loss(model: nn.Module, batches: list[Batch]) -> float:
+    losses, counts = zip(*(loss_sum(model, batch) for batch in batches), strict=True)
+    return float(sum(losses)) / sum(counts)
+
+
+def shuffled(batches: list[Batch], seed: int) -> Iterator[Batch]:
+    order = random.Random(seed)
+    while True:
+        yield from order.sample(batches, len(batches))
+
+
+def train(
+    build: Callable[[], nn.Module], data: list[list[Batch]], variant: str, seed: int, args: argparse.Namespace
+) -> dict[str, Any]:
+    torch.manual_seed(seed)
+    preset, overrides = VARIANTS.get(variant, (variant, {}))
+    model = pw.wrap_model(build().eval(), pw.load_policy(preset, seed=seed, **overrides))  # eval: no dropout
+    inner: torch.optim.Optimizer
+    if variant == "torchao stochastic":
+        from torchao.optim import _AdamW
+
+        inner = _AdamW(model.parameters(), lr=args.lr, weight_decay=0.0, bf16_stochastic_round=True)
+    else:
+        inner = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0.0, fused=True)
+    optimizer = pw.wrap_optimizer(inner, model)
+    schedule = None
+    if args.task == "scratch":
+        schedule = transformers.get_cosine_schedule_with_warmup(optimizer, args.steps // 20, args.steps)
+
+    marks = {args.steps * i // args.evaluations for i in range(1, args.evaluations + 1)}
+    curve = {0: held_out_loss(model, data[1])}
+    for step, batch in zip(range(1, args.steps + 1), shuffled(data[0], seed), strict=False):
+        loss, count = loss_sum(model, batch)
+        optimizer.backward(loss / count)
+        optimizer.step()
+        optimizer.zero_grad()
+        if schedule:
+            schedule.step()
+        if step in marks:
+            curve[step] = held_out_loss(model, data[1])
+    return {"model": args.model, "lr": args.lr, "steps": args.steps, "variant": variant, "seed": seed, "curve": curve}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("task", choices=list(DEFAULTS))
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--lr", type=float, default=6e-7)
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--evaluations", type=int, default=1)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--variants", nargs="+")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore", PrecisionWarning)  # bf16_pure is here to lose
+
+    splits = [read_pairs(args.data / name) for name in ("train.jsonl", "test.jsonl")]
+    if args.task == "scratch":
+        args.model, data = "small Llama, from scratch", [byte_windows(pairs) for pairs in splits]
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        data = [answers(pairs, tokenizer) for pairs in splits]
+    data[1] = data[1][:HELD_OUT]
+
+    def build() -> nn.Module:
+        if args.task == "finetune":
+            return transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+        sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes))
+
+    for seed in args.seeds:
+        for variant in args.variants or DEFAULTS[args.task]:
+            line = json.dumps(train(build, data, variant, seed, args))
+            print(line)
+            with args.out.open("a") as file:
+                print(line, file=file)
+
+
+if __name__ == "__main__":
+    main()
