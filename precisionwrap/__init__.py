@@ -1,5 +1,8 @@
 """One mixed-precision policy, with the same arithmetic on DDP, FSDP1, FSDP2 and one process."""
 
+from precisionwrap.checkpoint.export import export
+from precisionwrap.checkpoint.load import load_checkpoint
+from precisionwrap.checkpoint.save import save_checkpoint
 from precisionwrap.config import load_policy
 from precisionwrap.describe import describe
 from precisionwrap.errors import PolicyError
@@ -16,11 +19,14 @@ __all__ = [
     "PolicyError",
     "clip_grad_norm_",
     "describe",
+    "export",
     "full_grads",
     "full_state_dict",
+    "load_checkpoint",
     "load_policy",
     "no_sync",
     "param_groups",
+    "save_checkpoint",
     "wrap_model",
     "wrap_optimizer",
 ]

@@ -39,7 +39,7 @@ def install_casts(plan: Plan, policy: Policy, device: torch.device) -> None:
 def _cast_inputs(leaf: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs | None:
     # The weight as it is seen now, so that a leaf called outside the model's forward still runs.
     weight: Any = leaf
-    for part in leaf._input_dtype_from.split("."):  # type: ignore[union-attr, operator]
+    for part in leaf._input_dtype_from.split("."):  # type: ignore[operator]
         weight = getattr(weight, part)
     if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].dtype == weight.dtype:
         return None

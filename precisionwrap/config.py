@@ -55,8 +55,9 @@ def load_policy(source: PolicySource, **overrides: Any) -> Policy:
     values = as_plain(policy)
     for key, value in overrides.items():
         value = _resolve(value)
-        merge = isinstance(value, Mapping) and isinstance(values.get(key), dict)
-        values[key] = {**values[key], **value} if merge else value
+        if isinstance(value, Mapping) and isinstance(values.get(key), dict):
+            value = {**values[key], **value}
+        values[key] = value
     return Policy(**values)
 
 

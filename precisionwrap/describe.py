@@ -47,7 +47,7 @@ def _render(model: nn.Module, plan: Plan, policy: Policy, layout: str, ranks: in
     groups: dict[tuple[str, ...], list[TensorPlan]] = {}
     for tensor in plan.tensors:
         groups.setdefault(_columns(tensor, policy, sharded=ways is not None), []).append(tensor)
-    rows = [("", "tensors", "elements", "stored", "computed", "notes")]
+    rows: list[tuple[str, ...]] = [("", "tensors", "elements", "stored", "computed", "notes")]
     examples = [""]
     for (kind, *rest), tensors in groups.items():
         rows.append((kind, str(len(tensors)), f"{sum(t.numel for t in tensors):,}", *rest))

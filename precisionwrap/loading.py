@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from precisionwrap.errors import PolicyError, some
-from precisionwrap.optim.weights import has_hidden_bits, is_dithered, store, store_from
+from precisionwrap.optim.weights import has_hidden_bits, is_dithered, note_origin, store, store_from
 from precisionwrap.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import Policy
 from precisionwrap.shard import Shard
@@ -44,7 +44,7 @@ class Loader:
                 self._run_fill(unit, self._fill)
         for plan in unit.tensors:
             tensor, stored = plan.get(), self._stored.get(plan.name)
-            if hasattr(tensor, "__tensor_flatten__"):  # a quantised subclass: its layout is its own
+            if plan.opaque:
                 plan.put(tensor.to(self._world.device))
                 continue
             if stored is None:
@@ -69,6 +69,7 @@ class Loader:
                     store(shard, self._wide.pop(plan).view(-1)[shard.start : shard.stop], policy)
                 elif is_dithered(plan, plan.arrived, policy):
                     store(shard, shard.local.to(plan.arrived), policy)
+                note_origin(shard)
 
     def _from_rank_0(self, plan: TensorPlan, tensor: Tensor) -> Tensor:
         device = self._world.device

@@ -30,6 +30,7 @@ class TensorPlan:
     is_buffer: bool = False
     trainable: bool = False
     quantised: bool = False
+    opaque: bool = False  # a quantised tensor subclass, whose memory layout is its own
     kept: str | None = None  # why it stays in fp32
     whole: str | None = None  # why a sharded backend leaves it whole on every rank
 
@@ -156,7 +157,15 @@ def _plan_param(
                 f"{next(iter(slots))} is trainable, but a {type(param).__name__} of {param.dtype}, which no "
                 "policy can store. Freeze it, or make it a plain floating-point parameter."
             )
-        return TensorPlan(slots, param.shape, param.dtype, param.dtype, param.dtype, quantised=True)
+        return TensorPlan(
+            slots,
+            param.shape,
+            param.dtype,
+            param.dtype,
+            param.dtype,
+            quantised=True,
+            opaque=_is_opaque(param),
+        )
     if kept:
         storage = compute = torch.float32
     else:
@@ -166,10 +175,12 @@ def _plan_param(
 
 
 def _is_quantised(tensor: Tensor) -> bool:
-    # A subclass that only tags its parameter is plain. One that keeps its data elsewhere is not.
-    return (
-        not tensor.is_floating_point() or tensor.dtype.itemsize == 1 or hasattr(tensor, "__tensor_flatten__")
-    )
+    return not tensor.is_floating_point() or tensor.dtype.itemsize == 1 or _is_opaque(tensor)
+
+
+def _is_opaque(tensor: Tensor) -> bool:
+    # A subclass that only tags its parameter is plain. One that keeps its data in other tensors is not.
+    return hasattr(tensor, "__tensor_flatten__")
 
 
 def _why_whole(tensor: TensorPlan, unit: Unit) -> str | None:

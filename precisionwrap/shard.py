@@ -30,6 +30,7 @@ class Shard:
     unwrap: Callable[[Tensor], Tensor] = lambda tensor: tensor
 
     hidden: Tensor | None = None  # master24's low bits
+    origin: Tensor | None = None  # a sample of the weight as training found it, for export's warning
     accumulator: Tensor | None = None  # the sum over micro-batches, where the gradient's dtype will not do
     grad_scale: float = 1.0  # the loss scale that the gradient carries
     clipped: "Measurement | None" = None  # set if clip_grad_norm_ has clipped the gradient

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from precisionwrap.errors import PolicyError, some
-from precisionwrap.optim.weights import full_precision, store
+from precisionwrap.optim.weights import note_origin, store
 from precisionwrap.plan import TensorPlan
 from precisionwrap.runtime import Runtime, runtime_of
 from precisionwrap.shard import Shard
+from precisionwrap.world import World
 
 
 def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Tensor]:
@@ -19,7 +20,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     """
     runtime = runtime_of(model)
     whole = {}
-    for plan, tensor in whole_tensors(runtime):
+    for plan, tensor in _whole_tensors(runtime):
         if runtime.world.rank == 0 or not rank0_only:
             whole.update(dict.fromkeys(plan.saved_names, tensor.cpu()))
     return whole
@@ -40,22 +41,21 @@ def full_grads(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Tenso
     return whole
 
 
-def whole_tensors(
-    runtime: Runtime, wanted: set[TensorPlan] | None = None, *, hidden_bits: bool = False
-) -> Iterator[tuple[TensorPlan, Tensor]]:
-    """Copies of the saved tensors, one at a time, on every rank's device. Collective."""
+def _whole_tensors(runtime: Runtime) -> Iterator[tuple[TensorPlan, Tensor]]:
     for shard in runtime.shards():
-        if wanted is None or shard.plan in wanted:
-            if shard.plan.quantised:
-                yield shard.plan, shard.param.detach().clone()
-            else:
-                piece = full_precision(shard.local, shard.hidden) if hidden_bits else shard.local
-                yield shard.plan, shard.gather(piece, runtime.world)
+        yield (
+            shard.plan,
+            shard.param.detach() if shard.plan.opaque else shard.gather(shard.local, runtime.world),
+        )
     for plan in runtime.plan.buffers:
-        if plan.saved_names and (wanted is None or plan in wanted):
-            buffer = plan.get().detach().clone(memory_format=torch.contiguous_format)
-            runtime.world.broadcast(buffer)
-            yield plan, buffer
+        if plan.saved_names:
+            yield plan, rank0_buffer(plan, runtime.world)
+
+
+def rank0_buffer(plan: TensorPlan, world: World) -> Tensor:
+    buffer = plan.get().detach().clone(memory_format=torch.contiguous_format)
+    world.broadcast(buffer)
+    return buffer
 
 
 @torch.no_grad()
@@ -83,4 +83,5 @@ def load_whole(runtime: Runtime, tensors: Mapping[str, Tensor], strict: bool) ->
         else:
             shard = shards[plan]
             store(shard, tensor.reshape(-1)[shard.start : shard.stop], runtime.policy)
+            note_origin(shard)
     return missing, unexpected

@@ -1,4 +1,4 @@
-"""Every private torch name that the library uses outside its backends, so that upgrades have one place to look."""
+"""The private torch names used outside the backends, so that an upgrade has one place to look."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,6 +11,16 @@ from torch.distributed.device_mesh import DeviceMesh
 # What torch.compile, checkpoint_wrapper and FSDP1 insert into a module's path.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 NORM_BASES = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
+
+_DCP = "torch.distributed.checkpoint"
+DCP_RECORDS = frozenset(
+    {"torch.Size", "torch.serialization._get_layout", f"{_DCP}.filesystem._StorageInfo"}
+    | {f"{_DCP}.metadata.{name}" for name in ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties")}
+    | {
+        f"{_DCP}.metadata.{name}"
+        for name in ("TensorStorageMetadata", "ChunkStorageMetadata", "_MEM_FORMAT_ENCODING")
+    }
+)
 
 IncompatibleKeys = nn.modules.module._IncompatibleKeys
 foreach_mul_ = torch._foreach_mul_
@@ -69,7 +79,7 @@ def backward_reaches(params: Iterable[Tensor]) -> bool:
     try:
         with torch.enable_grad():
             nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in params if p.requires_grad]
-        return any(map(torch._C._will_engine_execute_node, nodes))  # type: ignore[attr-defined]
+        return any(map(torch._C._will_engine_execute_node, nodes))
     except RuntimeError:  # raised for a leaf whose gradient `torch.autograd.grad` returns
         return False
 

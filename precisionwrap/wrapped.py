@@ -73,7 +73,7 @@ class WrappedModel(nn.Module):
             for name in _names(buffer.slots, recurse, remove_duplicate):
                 yield f"{prefix}.{name}" if prefix else name, buffer.get()
 
-    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
+    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """Whole tensors under the unwrapped names. On a sharded backend this is `full_state_dict`: collective."""
         runtime = self._runtime
         destination = OrderedDict() if destination is None else destination

@@ -106,7 +106,14 @@ def train(
             schedule.step()
         if step in marks:
             curve[step] = held_out_loss(model, data[1])
-    return {"model": args.model, "lr": args.lr, "steps": args.steps, "variant": variant, "seed": seed, "curve": curve}
+    return {
+        "model": args.model,
+        "lr": args.lr,
+        "steps": args.steps,
+        "variant": variant,
+        "seed": seed,
+        "curve": curve,
+    }
 
 
 def main() -> None:
@@ -134,7 +141,12 @@ def main() -> None:
     def build() -> nn.Module:
         if args.task == "finetune":
             return transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
-        sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+        sizes = {
+            "hidden_size": 96,
+            "intermediate_size": 256,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+        }
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes))
 
     for seed in args.seeds:

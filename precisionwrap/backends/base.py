@@ -32,9 +32,7 @@ class Backend:
 
     is_sharded: ClassVar[bool] = False
     keeps_shapes: ClassVar[bool] = True
-    to_plain: ClassVar[Callable[[Tensor], Tensor] | None] = (
-        None  # for a whole weight that modules cannot use as it is
-    )
+    to_plain: Any = None  # a function, if modules cannot use a whole weight as it is stored
 
     def __init__(
         self, model: nn.Module, policy: Policy, config: BackendConfig, world: World, mesh: DeviceMesh | None

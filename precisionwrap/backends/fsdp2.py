@@ -49,7 +49,8 @@ class Fsdp2(ShardedBackend):
             raise
 
     def release(self) -> None:
-        for unit in (*self.units, self._fsdp):
+        units: list[Any] = [*self.units, self._fsdp]
+        for unit in units:
             unit.reshard()
 
     def _called(self) -> Iterable[object]:

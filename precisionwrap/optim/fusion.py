@@ -47,4 +47,4 @@ def _compiled(function: Callable[..., Any], device_type: str) -> Callable[..., A
             # Turning it on again makes the update four times as fast.
             options["cpp.march"] = "native -ftree-loop-vectorize"
     # Each mix of dtypes is one graph. Their number is bounded, but above dynamo's default limit.
-    return torch.compile(function, dynamic=True, fullgraph=True, options=options, recompile_limit=64)
+    return torch.compile(function, dynamic=True, fullgraph=True, options=options, recompile_limit=64)  # type: ignore[call-overload]

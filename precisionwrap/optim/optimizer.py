@@ -53,7 +53,7 @@ class WrappedOptimizer(Optimizer):
     _follows_policy = True
 
     def __init__(self, optimizers: list[Optimizer], runtimes: list[Runtime]) -> None:
-        self._optimizers, self._runtimes = optimizers, runtimes
+        self.optimizers, self._runtimes = optimizers, runtimes
         self._policy = runtimes[0].policy
         self._counts = {"steps": 0, "skipped_in_a_row": 0}
         self._homes = {
@@ -75,18 +75,18 @@ class WrappedOptimizer(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        if len(self._optimizers) == 1:
-            return self._optimizers[0].param_groups
-        return [group for inner in self._optimizers for group in inner.param_groups]
+        if len(self.optimizers) == 1:
+            return self.optimizers[0].param_groups
+        return [group for inner in self.optimizers for group in inner.param_groups]
 
     @property
     def state(self) -> Any:  # type: ignore[override]
-        states = [inner.state for inner in self._optimizers]
+        states = [inner.state for inner in self.optimizers]
         return states[0] if len(states) == 1 else dict(ChainMap(*map(dict, states)))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds to the last of the inner optimizers."""
-        self._optimizers[-1].add_param_group(param_group)
+        self.optimizers[-1].add_param_group(param_group)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """`loss.backward(**kwargs)`, under the policy's loss scale."""
@@ -105,7 +105,7 @@ class WrappedOptimizer(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for inner in self._optimizers:
+        for inner in self.optimizers:
             inner.zero_grad(set_to_none)
             for param in guards.params_of(inner):
                 if home := self._homes.get(id(param)):
@@ -132,7 +132,7 @@ class WrappedOptimizer(Optimizer):
         factors = {shard: (1.0 if shard.clipped else shrink) / shard.grad_scale for shard in shards}
         for shard in shards:
             shard.clipped = None
-        for inner in self._optimizers:
+        for inner in self.optimizers:
             torch_private.mark_stepped(inner)
         self._runtimes[0].scaler.update(report.skipped)
         if report.skipped:
@@ -191,7 +191,7 @@ class WrappedOptimizer(Optimizer):
         Checked on every step, since groups are live.
         """
         held, seen = [], set()
-        for inner in self._optimizers:
+        for inner in self.optimizers:
             homes = [self._home(param) for param in guards.params_of(inner)]
             trainable = [(runtime, shard) for runtime, shard in homes if shard.plan.trainable]
             runtimes = list(dict.fromkeys(runtime for runtime, _ in trainable)) or self._runtimes[:1]
@@ -232,7 +232,7 @@ class WrappedOptimizer(Optimizer):
         hidden = {
             i: shard.hidden for i, (_, shard) in enumerate(self._homes.values()) if shard.hidden is not None
         }
-        inner = [optimizer.state_dict() for optimizer in self._optimizers]
+        inner = [optimizer.state_dict() for optimizer in self.optimizers]
         return {**inner[0], "precisionwrap": {**self.own_state(), "hidden": hidden, "others": inner[1:]}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -240,9 +240,9 @@ class WrappedOptimizer(Optimizer):
         first = dict(state_dict)
         ours = first.pop("precisionwrap", None)
         saved = [first, *(ours["others"] if ours else [])]
-        if len(saved) != len(self._optimizers):
+        if len(saved) != len(self.optimizers):
             raise PolicyError(
-                f"The state is of {len(saved)} optimizers, but this one wraps {len(self._optimizers)}."
+                f"The state is of {len(saved)} optimizers, but this one wraps {len(self.optimizers)}."
             )
         for (inner, runtime, _), state in zip(self._held(), saved, strict=True):
             inner.load_state_dict(state)

@@ -1,0 +1,123 @@
+"""`load_checkpoint`."""
+
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from precisionwrap.checkpoint import folder
+from precisionwrap.checkpoint.optimizer_state import Conversions, OptimizerState
+from precisionwrap.checkpoint.save import STATE_FILE
+from precisionwrap.checkpoint.tensors import Reader
+from precisionwrap.errors import CheckpointError, some, warn
+from precisionwrap.fields import dtype_name
+from precisionwrap.optim.weights import full_precision, store
+from precisionwrap.policy import as_plain
+from precisionwrap.runtime import Runtime, runtime_of
+
+
+@torch.no_grad()
+def load_checkpoint(
+    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
+) -> Any:
+    """Load a checkpoint from any backend, world size and policy. Returns its `extra`. Collective.
+
+    Every check comes first, so an error leaves the model and the optimizer as they were.
+    """
+    runtime = runtime_of(model)
+    world = runtime.world
+    manifest, data = folder.verify(Path(path), world)
+    with world.together():
+        reader, state = Reader(data), read_state(data)
+        _check_model(runtime, manifest["tensors"], path)
+        moments = None if optimizer is None else OptimizerState(optimizer, runtime)
+        if moments and state["optimizer"] is None:
+            raise CheckpointError(f"{path} holds no optimizer state. Load it without the optimizer.")
+        if moments:
+            moments.check(state["optimizer"])
+
+    converted: Conversions = set()
+    runtime.backend.release()
+    with world.together():
+        rebuilt = _load_model(runtime, reader, state["origins"], converted)
+        if moments:
+            moments.restore(state["optimizer"], reader, converted)
+
+    changes = [
+        f"{key} was {manifest['policy'][key]}"
+        for key, value in as_plain(runtime.policy).items()
+        if manifest["policy"].get(key, value) != value
+    ]
+    if changes:
+        done = sorted(
+            {f"{what} from {dtype_name(a)} to {dtype_name(b)}" for what, a, b in converted} | rebuilt
+        )
+        warn(
+            f"{path} was saved under another policy ({'; '.join(changes)}). Converted: {', '.join(done) or 'nothing'}."
+        )
+    return state["extra"]
+
+
+def read_state(data: Path) -> dict[str, Any]:
+    try:
+        return torch.load(data / STATE_FILE, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise CheckpointError(
+            f"{data / STATE_FILE} could be loaded only by running code, so it was not."
+        ) from None
+
+
+def _check_model(runtime: Runtime, saved: dict[str, Any], path: object) -> None:
+    shapes = {
+        t.name: list(t.get().shape if t.is_buffer else t.shape) for t in runtime.plan.tensors if t.saved_names
+    }
+    problems = [f"it lacks {name}" for name in shapes if name not in saved]
+    problems += [f"the model lacks {name}" for name in saved if name not in shapes]
+    problems += [
+        f"{name} has shape {saved[name]['shape']}, not {shape}"
+        for name, shape in shapes.items()
+        if name in saved and saved[name]["shape"] != shape
+    ]
+    if problems:
+        raise CheckpointError(
+            f"{path} is of another model: {some(problems, 3)}. Build the model that was saved."
+        )
+
+
+def _load_model(
+    runtime: Runtime, reader: Reader, origins: dict[str, Any], converted: Conversions
+) -> set[str]:
+    """Returns what became of master24's hidden bits, if the policies differ in them."""
+    notes = set()
+    for shard in runtime.shards():
+        if f"model.{shard.name}" not in reader:
+            continue
+        weight, hidden = (
+            reader.read(key, shard.start, shard.stop) if key in reader else None
+            for key in (f"model.{shard.name}", f"hidden.{shard.name}")
+        )
+        assert weight is not None
+        if weight.dtype != shard.plan.storage:
+            converted.add(("weights", weight.dtype, shard.plan.storage))
+        if hidden is not None and shard.hidden is not None:
+            shard.local.copy_(weight)
+            shard.hidden.copy_(hidden)
+        else:
+            store(shard, full_precision(weight, hidden), runtime.policy)
+            if shard.hidden is not None:
+                notes.add("weights into 8 hidden bits")
+            elif hidden is not None:
+                notes.add("hidden bits into the weights")
+        if shard.name in origins:
+            shard.origin = origins[shard.name]["values"]
+    for plan in runtime.plan.buffers:
+        if f"model.{plan.name}" in reader:
+            buffer, values = plan.get(), reader.read(f"model.{plan.name}")
+            if values.dtype != buffer.dtype:
+                converted.add(("buffers", values.dtype, buffer.dtype))
+            buffer.copy_(values.view(buffer.shape))
+    return notes

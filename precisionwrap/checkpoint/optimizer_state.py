@@ -1,0 +1,185 @@
+"""Optimizer state by parameter name, so that it can be split and typed differently when it is loaded."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precisionwrap.checkpoint.tensors import Piece, Reader
+from precisionwrap.errors import CheckpointError, some
+from precisionwrap.optim import noise, rounding
+from precisionwrap.optim.optimizer import WrappedOptimizer
+from precisionwrap.optim.update import MOMENTS, SPAN
+from precisionwrap.optim.weights import state_dtype
+from precisionwrap.policy import has_update_rule
+from precisionwrap.runtime import Runtime
+from precisionwrap.shard import Shard
+
+# State that torch keeps as one number for each parameter, which on a scalar parameter would look elementwise.
+_HOST_COUNTERS = ("step", "mu_product")
+_COUNTERS = (*_HOST_COUNTERS, "eta", "mu")
+# How a step is carried out is the new run's choice.
+_NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+Conversions = set[tuple[str, torch.dtype, torch.dtype]]
+
+
+class OptimizerState:
+    """The part of an optimizer, wrapped or stock, that belongs to one model."""
+
+    def __init__(self, optimizer: Optimizer, runtime: Runtime) -> None:
+        self._optimizer, self._runtime = optimizer, runtime
+        inner = optimizer.optimizers if isinstance(optimizer, WrappedOptimizer) else [optimizer]
+        shard_of = {id(shard.param): shard for shard in runtime.shards()}
+        self._groups = [
+            (owner, group, [shard_of[id(param)] for param in group["params"] if id(param) in shard_of])
+            for owner in inner
+            for group in owner.param_groups
+        ]
+        if not any(shards for _, _, shards in self._groups):
+            raise CheckpointError(
+                "The optimizer holds none of this model's parameters. Build it after wrap_model."
+            )
+
+    def collect(self) -> tuple[dict[str, Piece], dict[str, Any]]:
+        """This rank's pieces of the elementwise state, and for each of its parameters the rest."""
+        pieces, params = {}, {}
+        for owner, _, shards in self._groups:
+            for shard in shards:
+                if not shard.owner or shard.start == shard.stop:
+                    continue
+                elementwise, other = [], {}
+                for key, value in owner.state.get(shard.param, {}).items():
+                    if (
+                        isinstance(value, Tensor)
+                        and value.shape == shard.param.shape
+                        and key not in _COUNTERS
+                    ):
+                        local = shard.unwrap(value)
+                        local = local.dequantize() if hasattr(local, "block_size") else local  # torchao's
+                        pieces[_key(shard, key)] = Piece(local.detach().reshape(-1), shard.shape, shard.start)
+                        elementwise.append(key)
+                    else:
+                        self._refuse_factored(owner, key, value)
+                        other[key] = shard.unwrap(value).cpu() if isinstance(value, Tensor) else value
+                params[shard.name] = {"elementwise": elementwise, "other": other}
+        return pieces, params
+
+    def summary(self, params: dict[str, Any]) -> dict[str, Any]:
+        groups = [
+            {
+                "optimizer": type(owner).__name__,
+                "params": [shard.name for shard in shards],
+                "options": {key: value for key, value in group.items() if key not in _NOT_SAVED},
+            }
+            for owner, group, shards in self._groups
+        ]
+        own = self._optimizer.own_state() if isinstance(self._optimizer, WrappedOptimizer) else None
+        return {"groups": groups, "params": params, "wrapper": own}
+
+    def check(self, saved: dict[str, Any]) -> None:
+        way_out = "Build the optimizer as the saved run did, or load without it."
+        if len(saved["groups"]) != len(self._groups):
+            raise CheckpointError(
+                f"The checkpoint has {len(saved['groups'])} parameter groups, not {len(self._groups)}. {way_out}"
+            )
+        for (owner, _, shards), theirs in zip(self._groups, saved["groups"], strict=True):
+            if theirs["optimizer"] != type(owner).__name__:
+                raise CheckpointError(
+                    f"The checkpoint has {theirs['optimizer']}'s state, not {type(owner).__name__}'s. {way_out}"
+                )
+            if differing := {shard.name for shard in shards} ^ set(theirs["params"]):
+                raise CheckpointError(f"The parameter groups differ in {some(sorted(differing))}. {way_out}")
+            if self._runtime.policy.state_dtype == torch.int8 and any(
+                map(theirs["options"].get, ("amsgrad", "momentum"))
+            ):
+                raise CheckpointError(
+                    "8-bit state cannot hold the checkpoint's amsgrad or momentum. Use bf16_sr."
+                )
+            for name in theirs["params"]:
+                for key, value in saved["params"].get(name, {"other": {}})["other"].items():
+                    self._refuse_factored(owner, key, value)
+
+    def restore(self, saved: dict[str, Any], reader: Reader, converted: Conversions) -> None:
+        for (owner, group, shards), theirs in zip(self._groups, saved["groups"], strict=True):
+            for key, value in theirs["options"].items():
+                if isinstance(group.get(key), Tensor):  # torchao keeps the rate in a tensor
+                    group[key].fill_(float(value))
+                else:
+                    group[key] = value
+            for shard in shards:
+                owner.state.pop(shard.param, None)
+                entry = saved["params"].get(shard.name)
+                if entry and (entry["elementwise"] or entry["other"]):
+                    state = {key: self._placed(key, value, group) for key, value in entry["other"].items()}
+                    flat = {
+                        key: reader.read(_key(shard, key), shard.start, shard.stop)
+                        for key in entry["elementwise"]
+                    }
+                    self._convert(flat, state, shard, group, converted)
+                    owner.state[shard.param] = state | {
+                        key: _like(shard, owner, key, v) for key, v in flat.items()
+                    }
+        if isinstance(self._optimizer, WrappedOptimizer) and saved["wrapper"]:
+            self._optimizer.load_own_state(saved["wrapper"])
+
+    def _placed(self, key: str, value: Any, group: dict[str, Any]) -> Any:
+        if key == "step" and has_update_rule(self._runtime.policy):
+            return int(value)
+        if key == "step" and "fused" in group:  # torch's own, which counts in a tensor
+            value = torch.tensor(float(value))
+        on_host = key in _HOST_COUNTERS and not (group.get("fused") or group.get("capturable"))
+        return value.to(self._runtime.world.device) if isinstance(value, Tensor) and not on_host else value
+
+    def _convert(
+        self,
+        flat: dict[str, Tensor],
+        state: dict[str, Any],
+        shard: Shard,
+        group: dict[str, Any],
+        converted: Conversions,
+    ) -> None:
+        """Bring moments to this policy's dtype, in place."""
+        policy = self._runtime.policy
+        dtype = state_dtype(shard.plan, policy)
+        keys = [
+            key
+            for key, value in flat.items()
+            if value.dtype != dtype and (key in MOMENTS or value.is_floating_point())
+        ]
+        converted.update(("moments", flat[key].dtype, dtype) for key in keys)
+        if keys and SPAN in state:
+            pair = rounding.from_int8_moments(
+                flat["exp_avg"], flat["exp_avg_sq"], torch.tensor(state.pop(SPAN))
+            )
+            flat["exp_avg"], flat["exp_avg_sq"] = pair
+        if keys and dtype == torch.int8:
+            state[SPAN] = rounding.ratio_span(*map(float, group["betas"]))
+            key = torch.tensor(noise.key(policy.seed, -1, shard.name, shard.start), dtype=torch.int32)
+            m, v = flat["exp_avg"].float(), flat["exp_avg_sq"].float()
+            pair = rounding.to_int8_moments(m, v, torch.tensor(state[SPAN]), *noise.draw(key, len(m))[:2])
+            flat["exp_avg"], flat["exp_avg_sq"] = pair
+        flat.update({key: flat[key].to(dtype) for key in keys})
+
+    def _refuse_factored(self, owner: Optimizer, key: str, value: object) -> None:
+        if isinstance(value, Tensor) and value.ndim and self._runtime.backend.is_sharded:
+            raise CheckpointError(
+                f"{type(owner).__name__}'s {key} is not elementwise, so it cannot follow a weight into other "
+                "shards. Use ddp or single with this optimizer, or leave the optimizer out of the checkpoint."
+            )
+
+
+def _key(shard: Shard, state_key: str) -> str:
+    return f"optimizer.{shard.name}.{state_key}"
+
+
+def _like(shard: Shard, owner: Any, key: str, values: Tensor) -> Tensor:
+    """State of the kind that the optimizer itself would make for this parameter."""
+    if hasattr(owner, "_new_buffer"):  # torchao's, which quantises again as it is copied into
+        tensor = owner._new_buffer(shard.param.detach(), key == "exp_avg")
+    else:
+        tensor = torch.empty_like(shard.param, dtype=values.dtype)
+    local = shard.unwrap(tensor)
+    local.copy_(values.view(local.shape).to(local.device))
+    return tensor
