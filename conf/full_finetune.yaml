@@ -1,0 +1,43 @@
+defaults:
+  - policy: fp32_master
+  - backend: auto
+  - model: smollm2
+  - dataset: default
+  - optimizer: adamw
+  - logger: none
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+  - _self_
+
+nproc: 1              # ranks to start on this machine; under torchrun, leave it alone
+replicas: 1           # hybrid sharding: copies of the model, each sharded over its share of the ranks
+
+batch_size: 4         # rows per rank and micro-batch
+grad_accum: 1         # micro-batches per step
+max_seq_len: 1024     # tokens per row
+pack: false           # fill each row with several examples, which do not attend to each other
+
+# Set one of these two. With neither, a run is one epoch of your data, or 30 steps of the demo's.
+max_steps: null
+epochs: null
+schedule: cosine      # cosine | linear | constant
+warmup: 0.1           # below 1, a share of the run; otherwise steps
+seed: 0
+
+activations: keep     # keep | recompute | offload
+compile: false        # torch.compile each repeated block
+
+eval_every: null      # steps; held-out loss is always measured before and after
+sample_tokens: 48     # length of the sample generated at the end; 0 for none
+
+output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}
+save_every: null      # steps; SIGTERM saves in any case
+keep_checkpoints: 2   # the newest ones; null keeps all
+resume: false         # true for the newest checkpoint in output_dir, or a path
+dry_run: false        # print the plan and the training state per rank, and load no weights
+
+# Hydra runs in every rank, so it writes nothing. Rank 0 makes the job's one folder.
+hydra:
+  output_subdir: null
+  run: {dir: .}
+  sweep: {dir: "${output_dir}", subdir: "${hydra.job.num}"}

@@ -1,0 +1,2 @@
+# metrics.jsonl alone, which every run writes.
+name: none

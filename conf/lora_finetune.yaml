@@ -1,0 +1,13 @@
+defaults:
+  - full_finetune
+  - _self_
+
+lora:
+  rank: 16
+  alpha: 32
+  dropout: 0.0
+  targets: all-linear   # or a list of module names, such as [q_proj, v_proj]
+  merge: false          # also write output_dir/merged: base and adapters, added up and stored in fp32
+
+optimizer:
+  lr: 2.0e-4

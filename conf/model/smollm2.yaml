@@ -1,0 +1,3 @@
+name: HuggingFaceTB/SmolLM2-135M-Instruct   # any causal language model, on the hub or in a folder
+attention: null   # transformers' attn_implementation: sdpa, eager, flash_attention_2, ...
+config: {}        # changes to the model's own config, as in +model.config.attention_dropout=0.1

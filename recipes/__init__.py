@@ -1,0 +1,1 @@
+"""Fine-tuning recipes. Start one with `python -m recipes.full_finetune` or `recipes.lora_finetune`."""

@@ -1,0 +1,124 @@
+"""Which rows make up a step, and each rank's share of them as tensors."""
+
+import bisect
+import collections
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from precisionwrap.world import World
+from recipes.data.tokens import Tokens
+
+IGNORE = -100
+
+Row = list[Tokens]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One micro-batch. Padding is on the right, where causal attention needs no mask to ignore it.
+
+    Attributes:
+        inputs: For the model's forward. The labels are unshifted, as transformers takes them.
+        predictors: Flat positions of the tokens that come before a target.
+        targets: The token that each of those must predict.
+        weight: How many targets count. It is 0 where a rank only keeps the others company.
+    """
+
+    inputs: dict[str, Tensor]
+    predictors: Tensor
+    targets: Tensor
+    weight: int
+
+
+@dataclass(frozen=True)
+class Collator:
+    pad_id: int
+    world: World
+    batch_size: int
+
+    def share(self, rows: Sequence[Row]) -> list[Batch]:
+        """This rank's micro-batches of `rows`. Every rank gets as many, since a forward is collective."""
+        # Neighbours in length pad least, and keep ranks from waiting for each other.
+        rows = sorted(rows, key=count_tokens, reverse=True)
+        size, ranks = self.batch_size, self.world.size
+        groups = [
+            rows[at + self.world.rank : at + size * ranks : ranks] for at in range(0, len(rows), size * ranks)
+        ]
+        return [self(group) if group else self([rows[-1]], counts=False) for group in groups]
+
+    def __call__(self, rows: Sequence[Row], counts: bool = True) -> Batch:
+        width = max(map(count_tokens, rows))
+        ids = np.full((len(rows), width), self.pad_id, np.int64)
+        labels, positions = np.full_like(ids, IGNORE), np.zeros_like(ids)
+        for index, row in enumerate(rows):
+            at = 0
+            for tokens in row:
+                span = np.s_[index, at : at + len(tokens.ids)]
+                ids[span], labels[span] = tokens.ids, np.where(tokens.is_target, tokens.ids, IGNORE)
+                positions[span] = np.arange(len(tokens.ids))
+                at += len(tokens.ids)
+            positions[index, at:] = np.arange(width - at)
+        inputs = {"input_ids": ids, "labels": labels}
+        if any(len(row) > 1 for row in rows):
+            inputs["position_ids"] = positions  # transformers lets no attention cross a restart
+        # Found here, on the host: on the device their number would cost a read.
+        targets = np.flatnonzero(labels != IGNORE)
+        return Batch(
+            {name: self._send(values) for name, values in inputs.items()},
+            self._send(targets - 1),
+            self._send(labels.ravel()[targets]),
+            len(targets) * counts,
+        )
+
+    def _send(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.world.device, non_blocking=True)
+
+
+def count_tokens(row: Row) -> int:
+    return sum(len(tokens.ids) for tokens in row)
+
+
+def count_targets(rows: Sequence[Row]) -> int:
+    return sum(int(tokens.is_target.sum()) for row in rows for tokens in row)
+
+
+def stream(count: int, seed: int, start: int, stop: int) -> list[int]:
+    """Positions `start` to `stop` of endless shuffled epochs of `count` rows.
+
+    A position is all the state there is, so a run resumes at any world size.
+    """
+    return [int(_shuffled(count, seed, at // count)[at % count]) for at in range(start, stop)]
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    # numpy promises that RandomState, unlike Generator, gives the same numbers in every release.
+    return np.random.RandomState(np.random.SeedSequence([seed, epoch]).generate_state(4)).permutation(count)
+
+
+def pack(members: np.ndarray, lengths: np.ndarray, capacity: int) -> list[list[int]]:
+    """Whole sequences in few rows: the longest first, each into the fullest row that has room."""
+    rows: list[list[int]] = []
+    with_room: dict[int, list[list[int]]] = collections.defaultdict(list)
+    rooms: list[int] = []  # sorted, and each only once, so that the search does not grow with the data
+    for member in members[np.argsort(-lengths[members], kind="stable")].tolist():
+        length = int(lengths[member])
+        at = bisect.bisect_left(rooms, length)
+        if at == len(rooms):
+            room, row = capacity, list[int]()
+            rows.append(row)
+        else:
+            room = rooms[at]
+            row = with_room[room].pop()
+            if not with_room[room]:
+                del rooms[at]
+        row.append(member)
+        if not with_room[room - length]:
+            bisect.insort(rooms, room - length)
+        with_room[room - length].append(row)
+    return rows

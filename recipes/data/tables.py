@@ -1,0 +1,101 @@
+"""Records from CSV and TSV files. The header is the first line that names columns we can train on."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from recipes.config import Columns
+from recipes.data.examples import BadRecord, find_columns
+from recipes.data.text import MAX_RECORD, read_lines
+from recipes.errors import RecipeError
+
+DELIMITERS = ",\t;|"
+MAX_TITLE_LINES = 30
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    names: list[str]
+    delimiter: str
+    spaced: bool  # a space follows each delimiter, and is no part of the cell
+    quoted: bool = True
+
+
+def find_header(path: str, lines: list[str], columns: Columns) -> Header:
+    """The header among a file's first lines, or an error about the line that looks most like one."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    headers = [_split(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    if not headers:
+        raise RecipeError(f"{path}:1: the file is empty.")
+    found, refusals = [], []
+    for header in headers:
+        try:
+            find_columns(tuple(header.names), columns)
+            found.append(header)
+        except BadRecord as error:
+            refusals.append((error.known, RecipeError(f"{path}:{header.line}: {error}")))
+    if not found:
+        raise max(refusals, key=lambda refusal: refusal[0])[1]
+    # A title may happen to be a column's name, such as "Text". A true header is wider.
+    return next((header for header in found if sum(map(bool, header.names)) > 1), found[0])
+
+
+def read_table(path: str, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row under the header, with the line that it starts on."""
+    header = find_header(
+        path, list(itertools.islice(read_lines(path, legacy=True), MAX_TITLE_LINES)), columns
+    )
+    # Spreadsheets quote tab-separated cells, but scripts mostly do not, and then a quote is only text.
+    plain = replace(header, quoted=False)
+    if header.delimiter == "\t" and not _fits(path, header) and _fits(path, plain):
+        header = plain
+    return _rows(path, header)
+
+
+def _split(number: int, line: str) -> Header:
+    splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in DELIMITERS}
+    mark = max(splits, key=lambda mark: len(splits[mark]))
+    spaced = mark in line and not re.search(re.escape(mark) + r"[^ \n]", line)
+    return Header(number, [name.strip() for name in splits[mark]], mark, spaced)
+
+
+def _fits(path: str, header: Header) -> bool:
+    try:
+        return sum(1 for _ in _rows(path, header)) > 0
+    except RecipeError:
+        return False
+
+
+def _rows(path: str, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
+    reader = csv.reader(
+        itertools.islice(read_lines(path, legacy=True), header.line, None),
+        delimiter=header.delimiter,
+        skipinitialspace=header.spaced,
+        quoting=csv.QUOTE_MINIMAL if header.quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    named = [index for index, name in enumerate(header.names) if name]
+    width = named[-1] + 1
+    while True:
+        line = header.line + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise RecipeError(
+                f"{path}:{line}: this row cannot be read: {error}. "
+                'Close each quoted cell, and write a quote inside one as "".'
+            ) from None
+        if cells is None:
+            return
+        bare = [cell.strip() for cell in cells]
+        if not any(bare) or bare == header.names:  # files that were joined repeat their header
+            continue
+        if len(cells) < width or any(bare[width:]):
+            raise RecipeError(
+                f"{path}:{line}: this row has {len(cells)} cells, but the header on line {header.line} has "
+                f"{width}. Put quotes around a cell that holds {header.delimiter!r} or a line break."
+            )
+        yield line, {header.names[index]: cells[index] for index in named}

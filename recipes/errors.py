@@ -1,0 +1,36 @@
+"""Mistakes that a user can put right. They end a run with a short message, not a traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from precisionwrap.errors import PolicyError
+
+
+class RecipeError(ValueError):
+    """The message names the cause and a way out. For a data file it starts with `FILE:LINE:`."""
+
+
+class Stopped(BaseException):
+    """SIGTERM ended the run in good order. After an `Exception`, a sweep would start its next job."""
+
+    code = 143  # what a shell reports for SIGTERM
+
+
+MISTAKES = (RecipeError, PolicyError)
+
+
+def brief(error: BaseException) -> str:
+    """The first line of another library's error, as a sentence."""
+    line = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    return line.rstrip(".: ") + "."
+
+
+@contextmanager
+def explained(problem: str, way_out: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn another library's errors of these kinds into a `RecipeError` that quotes them."""
+    try:
+        yield
+    except MISTAKES:
+        raise
+    except kinds as error:
+        raise RecipeError(f"{problem}: {brief(error)} {way_out}") from error

@@ -1,0 +1,37 @@
+"""Fine-tune every weight of a causal language model.
+
+python -m recipes.full_finetune +policy=bf16_sr nproc=8 model.name=ORG/MODEL dataset.path=train.jsonl
+"""
+
+import precisionwrap as pw
+from recipes.job import Job
+from recipes.launch import launch
+from recipes.loop import Loop
+from recipes.loss import ChunkedLoss
+from recipes.models import load_model
+from recipes.optimizers import build_optimizer
+from recipes.results import export_model, show_sample
+
+
+def finetune(job: Job) -> None:
+    config = job.config
+
+    # On a sharded backend the model is still empty here, and each rank reads only its part of `weights`.
+    model, weights = load_model(job)
+    loss = ChunkedLoss(model)
+    model = pw.wrap_model(model, config.policy, config.backend, mesh=job.mesh, weights=weights)
+
+    # Wrapping may replace the parameters, so the optimizer comes after it.
+    optimizer = pw.wrap_optimizer(build_optimizer(config.optimizer, model), model)
+    Loop(job, model, loss, optimizer).run()
+
+    export_model(job, model)
+    show_sample(job, model)
+
+
+def main() -> None:
+    launch(finetune, "full_finetune")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""A model's files, on the hub or in a folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from recipes.errors import RecipeError, explained
+
+_WAY_OUT = (
+    "Check the name and the network, run `hf auth login` for a gated model, give a folder, "
+    "or use model=tiny, which needs no network."
+)
+
+
+@contextmanager
+def fetching(name: str) -> Iterator[None]:
+    """Whatever goes wrong inside is reported as a fault of `model.name`."""
+    folder = Path(name)
+    if not folder.is_dir() and (folder.is_absolute() or name.startswith(".") or name.count("/") > 1):
+        raise RecipeError(f"model.name is {name!r}, and there is no such folder. Check the path.")
+    if folder.is_dir() and not (folder / "config.json").is_file():
+        adapter = (folder / "adapter_config.json").is_file()
+        way_out = "It holds adapters: use a merged model" if adapter else "Name a model's own folder"
+        raise RecipeError(f"model.name is {name!r}, a folder with no config.json. {way_out}.")
+    way_out = "Check the folder's files, model.config and model.attention." if folder.is_dir() else _WAY_OUT
+    with explained(f"model.name is {name!r}, which cannot be loaded", way_out, Exception):
+        yield
+
+
+def weight_folder(name: str) -> Path | None:
+    """Download the model's safetensors files, without reading them. `None` if it has another format."""
+    from transformers.utils.hub import cached_file, get_checkpoint_shard_files
+
+    optional = {"_raise_exceptions_for_missing_entries": False}
+    if file := cached_file(name, "model.safetensors", **optional):
+        return Path(file).parent
+    if index := cached_file(name, "model.safetensors.index.json", **optional):
+        get_checkpoint_shard_files(name, index)
+        return Path(index).parent
+    return None

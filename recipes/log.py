@@ -1,0 +1,103 @@
+"""What a run tells: the terminal, metrics.jsonl, summary.json and wandb. Only rank 0 speaks."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Self
+
+import yaml
+from tqdm import tqdm
+
+from precisionwrap.world import World
+from recipes.config import Config
+from recipes.folder import writing
+from recipes.tracker import Tracker
+
+
+class Log:
+    def __init__(self, folder: Path, config: Config, world: World) -> None:
+        self._folder, self._config, self._speaks = folder, config, world.rank == 0
+        self._file: IO[str] | None = None
+        self._bar: tqdm | None = None
+        self.tracker = Tracker(config, folder)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self.end_steps()
+        self.tracker.finish(failed=kind is not None)
+
+    def say(self, text: str) -> None:
+        if self._speaks:
+            tqdm.write(text)
+            sys.stdout.flush()
+
+    def begin_steps(
+        self, done: int, steps: int, checkpoint: Path | None, table: str, run_id: str | None
+    ) -> None:
+        """Write the config, and the metrics that led to `checkpoint`. Steps after it will be run again."""
+        if not self._speaks:
+            return
+        path, staging = self._folder / "metrics.jsonl", self._folder / ".metrics.jsonl"
+        values = self._config.plain() | {"output_dir": str(self._folder)}
+        with writing(self._folder):
+            (self._folder / "config.yaml").write_text(yaml.safe_dump(values, sort_keys=False), "utf-8")
+            with staging.open("w") as file:
+                if checkpoint is not None:
+                    file.writelines(_history(checkpoint.parent.parent / path.name, done))
+            self._file = staging.replace(path).open("a", buffering=1)
+        self.tracker.start(run_id, table)
+        # A batch system's log file gets a line now and then, not ten a second.
+        interval = 0.1 if sys.stderr.isatty() else 10
+        self._bar = tqdm(total=steps, initial=done, unit="step", mininterval=interval, dynamic_ncols=True)
+
+    def step(self, metrics: dict[str, Any]) -> None:
+        if self._file is None or self._bar is None:
+            return
+        with writing(self._folder / "metrics.jsonl"):
+            self._file.write(_json(metrics) + "\n")
+        self.tracker.log(metrics)
+        shown = {"loss": f"{metrics['loss']:.4f}", "tokens/s": f"{metrics['tokens_per_second']:,.0f}"}
+        self._bar.set_postfix(shown, refresh=False)
+        self._bar.update()
+
+    def flush(self) -> None:
+        """Before a save, so that a checkpoint never outlives the lines that led to it."""
+        if self._file is not None:
+            with writing(self._folder / "metrics.jsonl"):
+                os.fsync(self._file.fileno())
+
+    def end_steps(self) -> None:
+        for opened in (self._bar, self._file):
+            if opened is not None:
+                opened.close()
+        self._bar = self._file = None
+
+    def summarise(self, summary: dict[str, Any]) -> None:
+        if self._speaks:
+            with writing(path := self._folder / "summary.json"):
+                path.write_text(_json(summary) + "\n")
+            self.tracker.summarise(summary)
+
+
+def _json(values: dict[str, Any]) -> str:
+    """JSON has no infinity or NaN, so a skipped step's norm is null."""
+    return json.dumps(
+        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+    )
+
+
+def _history(path: Path, last: int) -> Iterator[str]:
+    if not path.is_file():  # the checkpoint was moved out of its run
+        return
+    with path.open(errors="replace") as file:
+        for line in file:
+            try:
+                if json.loads(line)["step"] <= last:
+                    yield line.rstrip("\n") + "\n"
+            except (ValueError, KeyError, TypeError):  # a kill cut the line short
+                continue

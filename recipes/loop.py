@@ -1,0 +1,171 @@
+"""The training loop."""
+
+import math
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import precisionwrap as pw
+from precisionwrap.errors import warn
+from precisionwrap.optim.lost import LostUpdates
+from recipes import progress
+from recipes.data.batches import Collator, Row, count_targets, count_tokens, stream
+from recipes.errors import Stopped
+from recipes.job import Job, on_sigterm
+from recipes.loss import ChunkedLoss, require_isolation
+from recipes.optimizers import learning_rate, set_learning_rate, warmup_steps
+
+SAMPLE_LOST_EVERY = 10
+
+
+class Loop:
+    def __init__(self, job: Job, model: nn.Module, loss: ChunkedLoss, optimizer: Any) -> None:
+        self.job, self.model, self.loss, self.optimizer = job, model, loss, optimizer
+        self.collate = Collator(job.data.pad_id, job.world, job.config.batch_size)
+        self._lost = LostUpdates(model)
+        self._warned = False
+        self._signalled = False  # on this rank
+
+    def run(self) -> None:
+        job, config, log = self.job, self.job.config, self.job.log
+        log.say(f"\n{(table := pw.describe(self.model))}\n")
+        self._probe()
+        now, run_id = progress.resume(job, self.model, self.optimizer)
+        end = progress.last_position(job, now)
+        steps = now.step + math.ceil((end - now.position) / config.global_batch)
+        if now.step == 0:
+            now.held_out_before = self._held_out("before training")
+        with job.world.together():
+            log.begin_steps(now.step, steps, job.folder.resume_from, table, run_id)
+
+        metrics: dict[str, Any] = {}
+        with on_sigterm(lambda: setattr(self, "_signalled", True)):
+            while now.step < steps:
+                start, now.position = now.position, min(now.position + config.global_batch, end)
+                now.step += 1
+                rows = [
+                    job.data.train[i] for i in stream(len(job.data.train), config.seed, start, now.position)
+                ]
+                metrics, stop = self.step(rows, now.step, steps)
+                metrics["epoch"] = now.position / len(job.data.train)
+                # After SIGTERM the seconds are counted, and the save needs them.
+                if not stop and _due(now.step, config.eval_every) and len(job.data.held_out):
+                    metrics["held_out_loss"] = self._held_out(f"after step {now.step}")
+                log.step(metrics)
+                if stop or _due(now.step, config.save_every) or (config.save_every and now.step == steps):
+                    progress.save(job, self.model, self.optimizer, now)
+                if stop:
+                    raise Stopped(
+                        f"Stopped by SIGTERM, and saved step {now.step}. "
+                        f"To go on, add resume=true output_dir={job.folder.path}"
+                    )
+        log.end_steps()
+
+        after = metrics.get("held_out_loss") or self._held_out("after training")
+        with job.world.together():
+            log.summarise(
+                {"steps": steps, "held_out_loss_before": now.held_out_before, "held_out_loss_after": after}
+            )
+
+    def step(self, rows: Sequence[Row], step: int, steps: int) -> tuple[dict[str, Any], bool]:
+        """Train on the rows of all ranks. Gives the metrics, and whether any rank was asked to stop."""
+        config, world, optimizer = self.job.config, self.job.world, self.optimizer
+        began = time.perf_counter()
+        torch.manual_seed(int(np.random.SeedSequence([config.seed, step, world.rank]).generate_state(1)[0]))
+        set_learning_rate(optimizer, rate := learning_rate(config, step, steps))
+
+        # Every rank knows the step's rows, so it counts their targets without asking the others.
+        batches, targets = self.collate.share(rows), count_targets(rows)
+        loss = torch.zeros((), device=world.device)
+        for batch in batches:
+            with pw.no_sync(self.model, batch is not batches[-1]):
+                part = self.loss(self.model, batch) * (batch.weight / targets)
+                optimizer.backward(part * world.size)  # gradients are averaged over ranks
+            loss += part.detach()
+
+        sampled = step == min(warmup_steps(config, steps) + 1, steps) or _due(step, SAMPLE_LOST_EVERY)
+        if sampled:
+            self._lost.before()
+        optimizer.step()
+        lost = {"lost_updates": self._lost.after()} if sampled else {}
+        optimizer.zero_grad()
+
+        # One collective and one read carry all that the ranks have to tell each other.
+        news = [
+            loss,
+            loss.new_full((), self._signalled),
+            loss.new_full((), peak_memory(world.device) / 2**30),
+        ]
+        losses, stops, peaks = world.stack(torch.stack(news)).T.tolist()
+        last = optimizer.last_step
+        metrics = {
+            "step": step,
+            "loss": sum(losses),
+            "grad_norm": last.grad_norm,
+            "lr": rate,
+            "tokens_per_second": sum(map(count_tokens, rows)) / (time.perf_counter() - began),
+            "peak_memory_gib": max(peaks),
+            "skipped": last.skipped,
+            **({"loss_scale": last.loss_scale} if config.policy.loss_scale else {}),
+            **({} if last.skipped else lost),
+        }
+        self._warn_if_not_learning(metrics)
+        return metrics, any(stops)
+
+    @torch.no_grad()
+    def evaluate(self, rows: Sequence[Row]) -> float:
+        """The mean over all the rows' targets, however unevenly they fall on ranks and batches."""
+        world = self.job.world
+        self.model.eval()
+        sums = [self.loss(self.model, batch) * batch.weight for batch in self.collate.share(rows)]
+        self.model.train()
+        return math.fsum(world.stack(torch.stack(sums).float()).flatten().tolist()) / count_targets(rows)
+
+    def _held_out(self, when: str) -> float | None:
+        held_out = self.job.data.held_out
+        if not len(held_out):
+            return None
+        loss = self.evaluate([held_out[index] for index in range(len(held_out))])
+        self.job.log.say(f"Held-out loss {when}: {loss:.4f}")
+        return loss
+
+    def _probe(self) -> None:
+        self.model.eval()
+        with torch.compiler.set_stance("force_eager"):  # these shapes never come again
+            if not self.loss.calibrate(self.model, self.collate):
+                self.job.log.say(
+                    "This model's head or loss is not a plain one, so its logits are held whole."
+                )
+            if self.job.config.pack:
+                require_isolation(self.model, self.collate)
+        self.model.train()
+
+    def _warn_if_not_learning(self, metrics: dict[str, Any]) -> None:
+        lost = metrics.get("lost_updates", 0)
+        # At the ends of a schedule, updates are meant to be small.
+        if lost > 0.5 and metrics["lr"] >= self.job.config.optimizer.lr / 2 and not self._warned:
+            self._warned = True
+            way_out = "Use policy=bf16_sr, which keeps them in the same memory, or policy=fp32_master."
+            if self.job.config.policy.param_dtype == torch.float32:
+                way_out = "Even fp32 cannot hold steps this small: raise optimizer.lr."
+            warn(f"Rounding lost {lost:.0%} of step {metrics['step']}'s updates: little is learnt. {way_out}")
+
+
+def _due(step: int, every: int | None) -> bool:
+    return bool(every and step % every == 0)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes of tensors on an accelerator, or of the whole process on a CPU."""
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

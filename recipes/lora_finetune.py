@@ -1,0 +1,43 @@
+"""Fine-tune low-rank adapters on a frozen causal language model.
+
+python -m recipes.lora_finetune nproc=8 model.name=ORG/MODEL dataset.path=train.jsonl lora.merge=true
+"""
+
+import precisionwrap as pw
+from recipes.adapters import add_adapters, export_merged, locate_base
+from recipes.job import Job
+from recipes.launch import launch
+from recipes.loop import Loop
+from recipes.loss import ChunkedLoss
+from recipes.models import load_model
+from recipes.optimizers import build_optimizer
+from recipes.results import export_model, show_sample
+
+
+def finetune(job: Job) -> None:
+    config = job.config
+    assert config.lora is not None
+
+    base, weights = load_model(job)
+    locate_base(job, base)
+    # Adapters come before wrapping: a frozen bf16 weight then stays bf16, with no fp32 master.
+    with job.world.together():
+        model = add_adapters(base, config.lora, config.seed)
+    loss = ChunkedLoss(base)
+    model = pw.wrap_model(model, config.policy, config.backend, mesh=job.mesh, weights=weights)
+
+    optimizer = pw.wrap_optimizer(build_optimizer(config.optimizer, model), model)
+    Loop(job, model, loss, optimizer).run()
+
+    export_model(job, model)
+    show_sample(job, model)
+    if config.lora.merge:
+        export_merged(job)
+
+
+def main() -> None:
+    launch(finetune, "lora_finetune")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""The Hugging Face model, ready for `wrap_model`: whole, or empty for a sharded backend to fill."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from precisionwrap.errors import PolicyError, some
+from precisionwrap.weight_files import find_stored
+from recipes.config import Config, ModelConfig
+from recipes.errors import RecipeError, explained
+from recipes.hub import fetching, weight_folder
+from recipes.job import Job
+
+
+def load_model(job: Job) -> tuple[Any, Path | None]:
+    """The model, and the `weights` to give `wrap_model` if its parameters are on the meta device.
+
+    Weights keep the checkpoint's own dtype: dither must see that they arrived in 16 bits.
+    """
+    config, name = job.config, job.config.model.name
+    model = weights = None
+    torch.manual_seed(config.seed)
+    with job.world.together():
+        description = describe_model(config.model)
+        if name is not None and config.backend.name in ("fsdp1", "fsdp2"):
+            model, weights = _for_shards(config.model, name, description)
+            if model is None:
+                job.log.say(f"transformers must convert {name}'s weights, so each rank loads them whole.")
+        if model is None:
+            model = (
+                build(config.model, description) if name is None else _whole(config.model, name, description)
+            )
+        _check_fit(job, model)
+        _tune(model, config)
+    return model, weights
+
+
+def describe_model(config: ModelConfig, *, offline: bool = False) -> Any:
+    """transformers' config. With `offline`, a `model.config` that names its `model_type` is enough."""
+    from transformers import AutoConfig
+
+    changes = dict(config.config)
+    if config.name is None or (offline and "model_type" in changes):
+        with explained("model.config is refused", "Check its values.", Exception):
+            return AutoConfig.for_model(**changes)
+    changes.pop("model_type", None)
+    with fetching(config.name):
+        description, unknown = AutoConfig.from_pretrained(config.name, return_unused_kwargs=True, **changes)
+    if unknown := [key for key in unknown if key in changes]:
+        raise RecipeError(f"model.config has {some(unknown)}, which {config.name}'s config lacks. Remove it.")
+    return description
+
+
+def build(config: ModelConfig, description: Any) -> Any:
+    """With random weights."""
+    from transformers import AutoModelForCausalLM
+
+    way_out = "Check model.name, model.config and model.attention."
+    with explained("The model cannot be built", way_out, ValueError, ImportError):
+        return AutoModelForCausalLM.from_config(description, attn_implementation=config.attention)
+
+
+def build_empty(config: ModelConfig, description: Any) -> Any:
+    """Parameters on the meta device, and buffers real, since no checkpoint holds rotary frequencies."""
+
+    def to_meta(module: nn.Module, name: str, param: nn.Parameter) -> nn.Parameter | None:
+        # One that is there already is being tied, and must stay the same object.
+        return None if param.is_meta else nn.Parameter(param.to("meta"), param.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        return build(config, description)
+
+
+def _for_shards(config: ModelConfig, name: str, description: Any) -> tuple[Any, Path | None]:
+    """An empty model and its files, if they hold each of its parameters as it stands."""
+    from transformers import GenerationConfig
+
+    with fetching(name):
+        folder = weight_folder(name)
+    if folder is None or getattr(description, "quantization_config", None):
+        return None, None
+    model = build_empty(config, description)
+    try:
+        stored = find_stored(folder, model)
+    except PolicyError:  # if the files are at fault, from_pretrained will say so
+        return None, None
+    if any(key not in stored for key, _ in model.named_parameters()):
+        return None, None
+    with contextlib.suppress(OSError):  # many models have none
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    return model, folder
+
+
+def _whole(config: ModelConfig, name: str, description: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    build_empty(config, description)  # so that a bad setting is not blamed on the files, or found after them
+    with fetching(name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            config=description,
+            dtype="auto",
+            attn_implementation=config.attention,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    if lacking := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+        raise RecipeError(
+            f"{name} has no weights that fit {some(lacking, 3)}, which would start random. "
+            "Name a causal language model, and leave out any model= or model.config that changes its shape."
+        )
+    return model
+
+
+def _check_fit(job: Job, model: Any) -> None:
+    """Past a table's end, a GPU fails with an assertion that names nothing."""
+    corpora = (job.data.train.corpus, job.data.held_out.corpus)
+    longest = max(corpus.lengths.max() for corpus in corpora)
+    if longest > (limit := position_limit(model)):
+        raise RecipeError(
+            f"A row has {longest:,} tokens, and the model takes {limit:,}. Set max_seq_len={limit}."
+        )
+    highest = max(job.data.pad_id, *(corpus.highest_id for corpus in corpora))
+    if highest >= (size := len(model.get_input_embeddings().weight)):
+        raise RecipeError(
+            f"The tokenizer gives token {highest:,}, but the model has {size:,} embeddings. "
+            "Resize them, or use the model's own tokenizer."
+        )
+
+
+def position_limit(model: Any) -> int:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return limit if limit and limit > 0 else 2**31
+
+
+def _tune(model: Any, config: Config) -> None:
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    if config.activations != "keep":
+        with explained(f"activations is {config.activations!r}", "Use activations=keep.", ValueError):
+            model.activation_checkpointing_enable(offload=config.activations == "offload")
+        model.disable_input_require_grads()  # only reentrant checkpointing needs it
+    if config.compile:
+        # Block by block: one graph serves them all, and communication stays outside it.
+        blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        if not blocks:
+            raise RecipeError(f"compile is true, but {type(model).__name__} marks no blocks. Leave it out.")
+        for block in blocks:
+            block.forward = torch.compile(block.forward)

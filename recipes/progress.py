@@ -1,0 +1,87 @@
+"""Where a run stands, and how that is saved and resumed.
+
+Little is state: the learning rate, the order of the data and dropout's seed all follow from the step and
+the position. So a run resumes exactly, and at any world size.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+import precisionwrap as pw
+from recipes.errors import RecipeError
+from recipes.job import Job
+
+DEMO_STEPS = 30
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    position: int = 0  # rows of the training stream that have been used
+    held_out_before: float | None = None
+
+
+def last_position(job: Job, progress: Progress) -> int:
+    """Where in the training stream the run ends."""
+    config = job.config
+    if config.max_steps is None and (config.epochs or not config.dataset.is_demo):
+        return math.ceil((config.epochs or 1) * len(job.data.train))
+    return progress.position + ((config.max_steps or DEMO_STEPS) - progress.step) * config.global_batch
+
+
+def save(job: Job, model: nn.Module, optimizer: Optimizer, progress: Progress) -> None:
+    with job.world.together():
+        job.log.flush()
+    extra = {
+        "progress": dataclasses.asdict(progress),
+        "data": job.data.identity,
+        "config": job.config.plain(),
+        "wandb": job.log.tracker.run_id,
+    }
+    path = job.folder.checkpoint(progress.step)
+    pw.save_checkpoint(path, model, optimizer, extra, trainable_only=job.config.lora is not None)
+    job.folder.prune()
+
+
+def resume(job: Job, model: nn.Module, optimizer: Optimizer) -> tuple[Progress, str | None]:
+    """Load the checkpoint that the run starts from, if any. Also gives its wandb run's id."""
+    if (path := job.folder.resume_from) is None:
+        if job.config.resume:
+            job.log.say("There is no checkpoint yet, so the run starts at its beginning.")
+        return Progress(), None
+    # The command line outranks the checkpoint, which brings its own weight decay and betas.
+    asked = [
+        {k: v for k, v in group.items() if k in {"weight_decay", *job.config.optimizer.options}}
+        for group in optimizer.param_groups
+    ]
+    extra = pw.load_checkpoint(path, model, optimizer)
+    for group, options in zip(optimizer.param_groups, asked, strict=True):
+        group.update(options)
+    if not isinstance(extra, dict) or "progress" not in extra:
+        raise RecipeError(f"{path} was not saved by a recipe. Export it, and give that as model.name.")
+    if changed := [key for key, value in job.data.identity.items() if extra["data"].get(key) != value]:
+        raise RecipeError(
+            f"Since {path} was saved, {changed[0]} has changed, so its place in the data means nothing. "
+            "Put that back; or start a new run from its weights, with `python -m precisionwrap export` "
+            "and model.name."
+        )
+    progress = Progress(**extra["progress"])
+    if last_position(job, progress) < progress.position:
+        raise RecipeError(f"{path} is past the end of this run. Raise max_steps or epochs.")
+    changes = "".join(f"\n  {line}" for line in _changes(extra["config"], job.config.plain()))
+    job.log.say(f"Resuming after step {progress.step}, from {path}{changes}")
+    return progress, extra["wandb"]
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in new.items():
+        if isinstance(value, dict) and isinstance(old.get(key), dict):
+            yield from _changes(old[key], value, f"{prefix}{key}.")
+        elif old.get(key) != value and key not in ("resume", "output_dir"):
+            yield f"{prefix}{key} was {old.get(key)}, and is now {value}"
