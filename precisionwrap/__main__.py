@@ -1,0 +1,5 @@
+import sys
+
+from precisionwrap.cli import main
+
+sys.exit(main())

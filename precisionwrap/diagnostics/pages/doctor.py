@@ -1,0 +1,101 @@
+"""The doctor's report."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from precisionwrap.diagnostics.checks.finding import Finding
+from precisionwrap.diagnostics.checks.updates import lost_counts
+from precisionwrap.diagnostics.names import by_layer, count, grouped
+from precisionwrap.diagnostics.pages import plots
+from precisionwrap.diagnostics.pages.markup import Markup, document, notes_section, paragraph, table, tag
+from precisionwrap.diagnostics.run import Run
+from precisionwrap.errors import some
+
+_SHOWN = 4
+
+
+@dataclass
+class Report:
+    run: Run
+    script: str
+    findings: list[Finding]
+    problems: list[str]  # why the run is incomplete
+    notes: list[str]
+
+    @property
+    def headline(self) -> str:
+        found = count(len(self.findings), "finding") if self.findings else "No findings"
+        return f"{found} in {count(self.run.steps, 'step')} of {self.script}"
+
+    def text(self, page: Path) -> str:
+        lines = ["", paragraph(f"{self.headline} ({self._setup()})")]
+        for number, finding in enumerate(self.findings, 1):
+            lines += [
+                "",
+                f"{number}. {finding.code} ({finding.advice.severity})",
+                paragraph(finding.message, "", 3),
+            ]
+            if finding.tensors:
+                lines.append(paragraph(some(grouped(finding.tensors), _SHOWN), "where:  ", 3))
+            lines.append(paragraph(finding.advice.fix, "torch:  ", 3))
+            lines.append(paragraph(finding.advice.policy_fix, "policy: ", 3))
+        lines += ["", *(paragraph(note, "Note: ") for note in self.notes), f"Report: {page}"]
+        return "\n".join(lines)
+
+    def html(self) -> str:
+        run = self.run
+        return document(
+            f"Doctor: {self.script}",
+            tag("div", "precisionwrap doctor", class_="faint"),
+            tag("h1", self.headline),
+            tag("p", self._setup(), class_="faint"),
+            *(
+                tag("article", "This run is incomplete. ", problem, class_="error")
+                for problem in self.problems
+            ),
+            *map(_card, self.findings),
+            notes_section(self.notes),
+            plots.curves({"": (run.loss, run.grad_norm)}),
+            self._lost_updates(),
+        )
+
+    def _setup(self) -> str:
+        run, setup = self.run, self.run.setup
+        specs = [series.spec for series in run.tensors.values()]
+        if not specs:
+            return count(run.world, "rank")
+        stored, compute = (
+            " and ".join(sorted({getattr(s, key) for s in specs})) for key in ("stored", "compute")
+        )
+        backend = "" if setup["backend"] == "none" else f"{setup['backend']}, "
+        return (
+            f"{backend}{count(run.world, 'rank')} on {setup['device']}, {setup['optimizer']}, "
+            f"stored in {stored}, computed in {compute}"
+        )
+
+    def _lost_updates(self) -> Markup:
+        counts = lost_counts(self.run)
+        shares = {
+            layer: sum(counts[name][0] for name in names) / sum(counts[name][1] for name in names)
+            for layer, names in by_layer(counts).items()
+        }
+        title = "Lost updates by layer"
+        caption = "Sampled updates that were rounded away. Rounding without bias loses none."
+        plot = plots.bars(title, shares) if shares else tag("p", "No update was seen.", class_="faint")
+        return plots.figure(title, caption, plot)
+
+
+def _card(finding: Finding) -> Markup:
+    advice, items = finding.advice, [tag("li", tag("code", name)) for name in grouped(finding.tensors)]
+    where = [tag("ul", *items[:_SHOWN])]
+    if rest := items[_SHOWN:]:
+        where.append(tag("details", tag("summary", f"{len(rest)} more"), tag("ul", *rest)))
+    rows = [("Where", tag("div", *where))] if items else []
+    return tag(
+        "article",
+        tag("h3", finding.code, tag("small", advice.severity)),
+        tag("p", finding.message),
+        table([*rows, ("In plain torch", advice.fix), ("As a policy", advice.policy_fix)]),
+        class_=advice.severity,
+        id=finding.code,
+    )

@@ -1,0 +1,136 @@
+"""Turns the events of a training loop into one record for each optimizer step."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from precisionwrap.backends import observe
+from precisionwrap.diagnostics.records import Record
+from precisionwrap.diagnostics.watch import internals, sampling, updates
+from precisionwrap.diagnostics.watch.collectives import GatherWatch, note_sum
+from precisionwrap.diagnostics.watch.forward import ForwardWatch
+from precisionwrap.diagnostics.watch.gradients import GradientWatch
+from precisionwrap.diagnostics.watch.inventory import Inventory
+from precisionwrap.fields import dtype_name
+from precisionwrap.nested import tensors_in
+
+Optimizer = torch.optim.Optimizer
+
+
+def rank_and_world() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+@dataclass
+class _Known:
+    number: int
+    size: int = -1  # how many parameters it held when last looked at
+    orphans: int = 0
+
+
+class Recorder:
+    def __init__(self, write: Callable[[Record], None], guard: Callable[[Any], Any]) -> None:
+        self.write = write
+        self.inventory = Inventory()
+        self.forward = ForwardWatch(self.inventory, guard)
+        self.gradients = GradientWatch(self.inventory)
+        self.gathers = GatherWatch()
+        self.record = Record(0, 0, 1)
+        self.optimizers: dict[Optimizer, _Known] = {}
+        self.described: set[str] = set()
+        self.searched = False
+        self.half_sums = False
+        self.clip = 1.0
+
+    def before_backward(self) -> None:
+        self.record.backwards += 1
+        self.half_sums |= any(observe.sums_in_compute_dtype(model.root) for model in self.inventory.models)
+
+    def after_backward(self, roots: Any) -> None:
+        if not self.searched:
+            self.searched = True
+            self.inventory.search(set())
+        record = self.record
+        self.forward.after_backward(record)
+        self.gradients.after_backward()
+        record.loss_scale = self.gradients.scale()
+        losses = [
+            root.detach() for root in tensors_in(roots) if root.numel() == 1 and internals.is_readable(root)
+        ]
+        if losses:
+            record.loss = (record.loss or 0.0) + sum(map(float, losses)) / record.loss_scale
+
+    def before_all_reduce(self, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        if self.record.backwards:
+            note_sum(self.record, tensor, *args, **kwargs)
+
+    def before_step(self, optimizer: Optimizer, step: int) -> None:
+        self.gathers.end_step()
+        record, groups = self.record, updates.groups_of(optimizer)
+        known = self.optimizers.setdefault(optimizer, _Known(len(self.optimizers) + 1))
+        if known.size != len(groups):
+            known.size, known.orphans = (
+                len(groups),
+                self.inventory.admit(optimizer, f"optimizer#{known.number}"),
+            )
+        record.step, record.orphans, record.samples = step, known.orphans, {}
+        record.known_optimizer = type(optimizer).step.__module__.startswith(("torch.", "precisionwrap."))
+
+        weights = self.inventory.weights
+        held = {name: weight for name, weight in weights.items() if id(weight.param) in groups}
+        divisor = self.gradients.before_step(record, optimizer, held)
+        self.clip = divisor / self.gradients.scale(optimizer)
+        # The first optimizer's record also covers the weights that none holds.
+        record.samples = updates.sample_before(weights if known.number == 1 else held, groups, divisor)
+        for name, sample in record.samples.items():
+            if name not in self.described:
+                self.described.add(name)
+                record.specs[name] = weights[name].spec(self.inventory.autocast)
+            if self.half_sums and (compute := weights[name].piece.compute) in sampling.HALVES:
+                sample.summed_in = dtype_name(compute)
+        if step == 1:
+            record.setup, record.buffers = self._setup(optimizer), self.inventory.half_buffers()
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        updates.sample_after(self.inventory.weights, self.record.samples, optimizer, self.clip)
+        self._send()
+
+    def abandon(self, step: int) -> None:
+        """The script ends within a step. An inf or a NaN may be why."""
+        self.gathers.end_step()
+        if self.forward.points and not self.searched:
+            self.inventory.search(set())
+        self.forward.after_backward(self.record)
+        if self.record.origin is not None:
+            self.record.step, self.record.samples = step, {}
+            self._send()
+
+    def _send(self) -> None:
+        record, self.record, self.half_sums = self.record, Record(0, 0, 1), False
+        record.rank, record.world = rank_and_world()
+        record.gathers = self.gathers.cutting
+        for module, dtype in self.forward.half_statistics.items():
+            if (name := self.inventory.module_name(module)) is not None:
+                record.statistics[name] = dtype_name(dtype)
+        self.write(record)
+
+    def _setup(self, optimizer: Optimizer) -> dict[str, str]:
+        weights, models = list(self.inventory.weights.values()), self.inventory.models
+        runtime = models[0].runtime if models else None
+        backend = models and observe.backend_of(runtime.backend.root if runtime else models[0].root)
+        float8 = any("Float8" in type(weight.module).__name__ for weight in weights)
+        return {
+            "torch": torch.__version__,
+            "device": weights[0].param.device.type if weights else "cpu",
+            "backend": backend or "none",
+            "optimizer": type(optimizer).__name__,
+            "moments": dtype_name((runtime and runtime.policy.state_dtype) or torch.float32),
+            "matmul": "float8_e4m3fn" if float8 else dtype_name(observe.matmul_dtype()),
+        }
