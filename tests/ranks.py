@@ -1,0 +1,93 @@
+"""Long-lived processes in one group, because starting a rank costs more than most tests."""
+
+import datetime
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TIMEOUT = 300
+
+
+class Ranks:
+    def __init__(self, size):
+        self.size, self.workers = size, {}
+
+    def run(self, function, *args):
+        if 0 < torch.accelerator.device_count() < self.size:
+            pytest.skip(f"needs {self.size} devices")
+        if not self.workers:
+            self._start()
+        for pipe in self.workers:
+            pipe.send_bytes(pickle.dumps((function, args)))
+        results = {}
+        try:
+            while len(results) < self.size:
+                ready = wait([pipe for pipe in self.workers if pipe not in results], TIMEOUT)
+                assert ready, "the ranks hang"
+                for pipe in ready:
+                    failure, results[pipe] = pickle.loads(pipe.recv_bytes())
+                    if failure:
+                        pytest.fail(failure, pytrace=False)
+        except BaseException:
+            self.close()  # the others may be stuck in a collective
+            raise
+        return [results[pipe] for pipe in self.workers]
+
+    def _start(self):
+        # Forked from a process that has imported the heavy packages, and has not started a thread.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(
+            ["tests.zoo", "precisionwrap.backends.fsdp1", "precisionwrap.backends.fsdp2"]
+        )
+        self._folder = tempfile.TemporaryDirectory()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(
+                target=_serve, args=(rank, self.size, self._folder.name, theirs), daemon=True
+            )
+            process.start()
+            theirs.close()
+            self.workers[ours] = process
+
+    def close(self):
+        for process in self.workers.values():
+            process.kill()
+            process.join()
+        if self.workers:
+            self._folder.cleanup()
+        self.workers = {}
+
+
+def _serve(rank, size, folder, pipe):
+    from precisionwrap.errors import PrecisionWarning
+
+    os.environ["LOCAL_RANK"] = str(rank)
+    torch.set_num_threads(1)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.accelerator.set_device_index(rank)
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    dist.init_process_group(
+        dist.get_default_backend_for_device(accelerator or "cpu"),
+        init_method=f"file://{folder}/store",
+        rank=rank,
+        world_size=size,
+        timeout=datetime.timedelta(seconds=TIMEOUT),
+    )
+    warnings.simplefilter("ignore", PrecisionWarning)  # tests that expect one ask for it
+    while True:
+        function, args = pickle.loads(pipe.recv_bytes())
+        try:
+            reply = pickle.dumps((None, function(*args)))
+        except BaseException:
+            reply = pickle.dumps((f"on rank {rank}:\n{traceback.format_exc()}", None))
+        pipe.send_bytes(reply)
