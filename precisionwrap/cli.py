@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from precisionwrap import config
+from precisionwrap.checkpoint.export import export_checkpoint
 from precisionwrap.diagnostics import trace
 from precisionwrap.diagnostics.compare import compare
 from precisionwrap.diagnostics.launch import doctor
@@ -49,9 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         "--steps", type=_positive, default=10, metavar="N", help="steps to watch (default 10)"
     )
     command.add_argument("--deterministic", action="store_true", help="fix seeds and kernels, for compare")
-    command.add_argument(
-        "-m", dest="module", nargs=argparse.PARSER, help="a module to run, as with python -m"
-    )
+    command.add_argument("-m", dest="module", action="store_true", help="a module follows, as with python -m")
     command.add_argument("script", nargs=argparse.REMAINDER, help="the script, and its arguments")
     command.set_defaults(run=_doctor)
 
@@ -82,15 +81,13 @@ def _positive(text: str) -> int:
 
 def _doctor(args: argparse.Namespace) -> int:
     script = args.script[1:] if args.script[:1] == ["--"] else args.script
-    if args.module:
-        return doctor(["-m", *args.module, *script], args.out, args.steps, args.deterministic)
     if not script:
         raise DoctorError("Name the script to watch, or a module with -m.")
-    if not Path(script[0]).exists():
+    if not args.module and not Path(script[0]).exists():
         raise DoctorError(
             f"{script[0]} does not exist. Give what follows `python`: a script, or -m and a module."
         )
-    return doctor(script, args.out, args.steps, args.deterministic)
+    return doctor(["-m", *script] if args.module else script, args.out, args.steps, args.deterministic)
 
 
 def _compare(args: argparse.Namespace) -> int:
@@ -123,8 +120,6 @@ def _policies(args: argparse.Namespace) -> int:
 
 
 def _export(args: argparse.Namespace) -> int:
-    from precisionwrap.checkpoint.export import export_checkpoint
-
     export_checkpoint(args.checkpoint, args.out, args.dtype)
     print(f"Wrote {args.out}")
     return 0

@@ -83,8 +83,8 @@ class Comparison:
             )
         if pair.factor[0] != 1:
             notes.append(
-                f"All of B's gradients are {pair.factor[0]:.3g} times A's at step 1, as when one run sums what "
-                "the other averages, or scales its loss by hand. That factor is left out of the comparison."
+                f"All of B's gradients are {pair.factor[0]:.3g} times A's at step 1, as when one run sums "
+                "what the other averages, or scales its loss by hand. That factor is left out."
             )
         typical = np.median(next(d.allowed for d in self.distances if d.kind == "gradient"), axis=0)
         if not self.parting and (typical > 1).any():

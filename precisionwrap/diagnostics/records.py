@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.floating]
+# Of each tensor. Stored traces are compared sample by sample, so changing this needs a new trace version.
+SAMPLES = 128
 
 
 @dataclass

@@ -10,7 +10,7 @@ import numpy as np
 
 from precisionwrap.diagnostics import formats
 from precisionwrap.diagnostics.checks.updates import losing_tensors
-from precisionwrap.diagnostics.records import Array, Record, pack, unpack
+from precisionwrap.diagnostics.records import SAMPLES, Array, Record, pack, unpack
 from precisionwrap.diagnostics.run import DoctorError, Run, Series
 
 FILE = "trace.json"
@@ -101,6 +101,8 @@ def _parse(content: dict[str, Any]) -> Trace:
     for name, entry in content["tensors"].items():
         shape = [int(size) for size in entry["shape"]]
         start = unpack(entry["before"]["1"])
+        if min(shape, default=1) < 1 or len(start) != min(math.prod(shape), SAMPLES):
+            raise ValueError(f"{name} has the wrong number of samples")
         after, grad = (unpack(entry[key]).reshape(steps, len(start)) for key in ("after", "grad"))
         before = np.vstack([start, after[:-1]])
         for step, values in entry["before"].items():

@@ -5,26 +5,15 @@ import socket
 import subprocess
 import sys
 
-import pytest
-import torch
-
 from tests.diagnostics.harness import ROOT
-from tests.helpers import DEVICE
 
 
-def launcher_arguments() -> list[str]:
-    if DEVICE.type != "cpu" and torch.accelerator.device_count() < 2:
-        pytest.skip("two ranks need two devices")
+def torchrun(*arguments: object) -> subprocess.CompletedProcess[str]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    return [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    return python("-m", "torch.distributed.run", "--nproc-per-node=2", *address, *arguments)
 
 
 def python(*arguments: object, cwd: os.PathLike[str] = ROOT) -> subprocess.CompletedProcess[str]:
@@ -36,7 +25,3 @@ def python(*arguments: object, cwd: os.PathLike[str] = ROOT) -> subprocess.Compl
         finally:
             process.terminate()  # unlike a kill, this lets torchrun end its ranks
     return subprocess.CompletedProcess(command, process.returncode, out, err)
-
-
-def torchrun(*arguments: object) -> subprocess.CompletedProcess[str]:
-    return python(*launcher_arguments(), *arguments)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from precisionwrap.backends import observe
 from precisionwrap.backends.observe import Piece
-from precisionwrap.diagnostics.records import Spec
+from precisionwrap.diagnostics.records import SAMPLES, Spec
 from precisionwrap.diagnostics.watch import sampling
 from precisionwrap.exclusions import is_norm
 from precisionwrap.fields import dtype_name
@@ -55,7 +55,7 @@ class Weight:
             shape=list(piece.shape),
             offset=list(piece.offset),
             slots=self.slots,
-            count=min(numel, sampling.SAMPLES),
+            count=min(numel, SAMPLES),
             stored=dtype_name(self.param.dtype),
             compute=dtype_name(compute),
             reduce=dtype_name(piece.reduce) if piece.reduce else None,
@@ -95,6 +95,7 @@ class Inventory:
         gc.collect()
         # `isinstance` would ask each object for its class, which wakes lazy proxies.
         modules = [o for o in gc.get_objects() if issubclass(type(o), nn.Module) and "_modules" in vars(o)]
+        modules = list(dict.fromkeys([*modules, *self.called]))  # `gc.freeze` hides objects from the search
         children = {id(child) for module in modules for child in module.children()}
         roots = [m for m in modules if id(m) not in children or isinstance(m, WrappedModel)]
         roots = [root for root in roots if self._is_trained(root, held)]

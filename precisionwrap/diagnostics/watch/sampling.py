@@ -9,16 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from precisionwrap.backends.observe import Piece
-from precisionwrap.diagnostics.records import Array
+from precisionwrap.diagnostics.records import SAMPLES, Array
 
-# Stored traces are compared sample by sample. Changing this or `scatter` needs a new trace version.
-SAMPLES = 128
 HALVES = (torch.float16, torch.bfloat16)
 _CHUNK = 1 << 18
 
 
 def scatter(count: int) -> NDArray[np.int64]:
-    """Fixed, patternless integers below 2**31. A library's generator may change between its releases."""
+    """Patternless integers below 2**31. Traces depend on them, and a library's generator may change."""
     mixed = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
     return (mixed >> np.uint64(33)).astype(np.int64)

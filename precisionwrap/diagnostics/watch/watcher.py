@@ -33,13 +33,14 @@ class Watcher:
         self.folder, self.steps, self.enough = folder, steps, enough
         self.recorder = Recorder(self._write, self._guard)
         self.taken: Counter[Optimizer] = Counter()
-        self.on = True
+        self.on = False
         self._steps_open = 0  # one optimizer's step may call another's, and a backward may start another
         self._backwards_open = 0
         self._in_closure = False
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
+        self.on = True
         guard, recorder, keep = self._guard, self.recorder, self._undo.enter_context
         keep(register_module_forward_pre_hook(guard(recorder.forward.before_call)))
         keep(register_module_forward_hook(guard(self._after_call), with_kwargs=True, always_call=True))
@@ -64,7 +65,8 @@ class Watcher:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._note(self.recorder.abandon, max(self.taken.values(), default=0) + 1)
+        if (taken := max(self.taken.values(), default=0)) < self.steps:
+            self._note(self.recorder.abandon, taken + 1)
         self.on = False
         self._undo.close()
 
