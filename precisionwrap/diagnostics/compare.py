@@ -95,7 +95,7 @@ class Comparison:
                 "or rounding in the stored weights."
             )
         if not self.same and any(trace.setup.get("deterministic") != "yes" for trace in (pair.a, pair.b)):
-            notes.append("To rule out seeds and kernels, record both runs with `doctor --deterministic`.")
+            notes.append("To rule out seeds and kernels, record both runs with --deterministic.")
         return notes
 
 

@@ -153,7 +153,7 @@ class Pair:
             parted = parted or bool((last > allowed[:, step - 1]).any())
             history = history if parted else np.maximum(history, np.maximum(last, np.median(last)))
             # Noise can set in late, once two weights round apart, but then it is in most tensors at once.
-            sudden = min(_OUTLIER * np.median(distance[:, step]), first / 2)
+            sudden = min(_OUTLIER * float(np.median(distance[:, step])), first / 2)
             allowed[:, step] = np.maximum(_GROWTH * history, max(least, sudden))
         return allowed
 

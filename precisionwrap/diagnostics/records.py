@@ -2,7 +2,7 @@
 
 import base64
 import json
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +116,7 @@ def unpack(text: str) -> Array:
 def append(path: Path, entry: Record | Failure) -> None:
     """Add a line at once, so that a crash or a kill loses no finished step."""
     with path.open("a", encoding="ascii") as log:
-        log.write(json.dumps(entry, default=_encode) + "\n")
+        log.write(json.dumps(entry, default=_encode, check_circular=False) + "\n")
 
 
 def read(path: Path) -> list[Record | Failure]:
@@ -126,9 +126,9 @@ def read(path: Path) -> list[Record | Failure]:
 
 def _encode(value: Any) -> dict[str, Any]:
     # No tensor's name can be a lone dot, so this key never collides with one.
-    if is_dataclass(value):
-        return {".": type(value).__name__, **vars(value)}
-    return {".": "array", "values": pack(value)}
+    if isinstance(value, np.ndarray):
+        return {".": "array", "values": pack(value)}
+    return {".": type(value).__name__, **vars(value)}
 
 
 def _decode(fields: dict[str, Any]) -> Any:

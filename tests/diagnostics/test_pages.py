@@ -71,8 +71,8 @@ def test_the_comparison_page(page: Page, tmp_path: Path) -> None:
     a, b = doctor(tmp_path / "a", None), doctor(tmp_path / "<b>", 5)
     assert main(["compare", str(a), str(b)]) == 1
     visit(page, b / "compare.html")
-    assert page.locator("h1").inner_text() == "The runs part at step 5"
-    assert f"in the gradient of head.{HOSTILE}.weight" in page.locator("article").inner_text()
+    assert page.locator("h1").inner_text() == "The runs differ"
+    assert f"step 5: in the gradient of head.{HOSTILE}.weight" in page.locator("article").inner_text()
     first_red = page.get_by_role("img", name="Divergence by layer and step").locator("rect.beyond").first
     assert first_red.text_content().startswith(f"head.{HOSTILE}, step 5")
     assert first_red.get_attribute("x") == page.locator("rect.first").get_attribute("x")

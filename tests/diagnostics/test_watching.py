@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from precisionwrap.backends.observe import Piece
 from precisionwrap.diagnostics import formats
+from precisionwrap.diagnostics.launch import report
 from precisionwrap.diagnostics.run import Run
 from precisionwrap.diagnostics.watch import sampling
 from precisionwrap.diagnostics.watch.watcher import Watcher
@@ -174,6 +175,8 @@ def test_a_script_that_gives_up_on_a_nan_before_its_first_step(tmp_path: Path) -
     with pytest.raises(FloatingPointError):
         watch(lambda: train(model, loss_of=give_up), tmp_path)
     assert findings(tmp_path)["non-finite"].tensors == ["layers.1.fc"]
+    assert report(read(tmp_path), tmp_path, "train.py", False, []) == 1
+    assert "forward of layers.1.fc" in (tmp_path / "report.html").read_text()
 
 
 def test_an_error_of_the_doctors_is_logged_and_the_script_trains_on(

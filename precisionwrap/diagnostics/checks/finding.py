@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Advice(NamedTuple):
-    severity: str  # error: the arithmetic is wrong. warning: it loses precision. note: it only costs time.
+    severity: str  # error: another model is trained. warning: precision is lost. note: only time is.
     fix: str
     policy_fix: str
 
@@ -38,7 +38,7 @@ CODES = {
         "The fp16_master preset with clip: {max_norm: ...}. step() unscales, then clips.",
     ),
     "lost-updates": Advice(
-        "warning",
+        "error",
         "Keep weights and optimizer state in float32, and compute in 16 bits with torch.autocast or FSDP's "
         "mixed precision. Or use an optimizer that rounds stochastically.",
         "The fp32_master preset, or at about half its memory bf16_sr or bf16_master24.",
@@ -49,17 +49,17 @@ CODES = {
         "whose backward sums the gradient over ranks and keeps this rank's slice.",
         "No policy changes the script's own collectives: make the same change beside wrap_model.",
     ),
-    "stalled-compute-weights": Advice(
-        "warning",
-        "After loading, add to each float32 weight uniform noise of less than half its 16-bit spacing, the "
-        "same on all ranks. The first forward is unchanged, and the right share of weights then cross over.",
-        "The fp32_master preset with dither: true, the default. Hand wrap_model the checkpoint in 16 bits.",
-    ),
     "local-clip": Advice(
         "error",
         "Clip by the norm over all shards. Under FSDP1 call model.clip_grad_norm_(max_norm). Under FSDP2 "
         "give torch.nn.utils.clip_grad_norm_ the parameters themselves, not their local tensors.",
         "clip: {max_norm: ...} in any policy, and no clipping call in the loop.",
+    ),
+    "stalled-compute-weights": Advice(
+        "warning",
+        "After loading, add to each float32 weight uniform noise of less than half its 16-bit spacing, the "
+        "same on all ranks. The first forward is unchanged, and the right share of weights then cross over.",
+        "The fp32_master preset with dither: true, the default. Hand wrap_model the checkpoint in 16 bits.",
     ),
     "low-precision-sum": Advice(
         "warning",

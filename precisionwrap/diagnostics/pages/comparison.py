@@ -20,12 +20,11 @@ def text(result: Comparison, page: Path) -> str:
 
 def html(result: Comparison, folders: tuple[Path, Path]) -> str:
     a, b = result.pair.a, result.pair.b
-    headline = f"The runs part at step {result.parting.step}" if result.parting else "The runs differ"
     setup = [(key, a.setup.get(key, ""), b.setup.get(key, "")) for key in _SETUP]
     return document(
         f"Compare: {folders[0].name} and {folders[1].name}",
         tag("div", "precisionwrap compare", class_="faint"),
-        tag("h1", "The runs are the same" if result.same else headline),
+        tag("h1", "The runs are the same" if result.same else "The runs differ"),
         tag(
             "article",
             tag("p", result.verdict),

@@ -22,7 +22,7 @@ def curves(runs: Mapping[str, tuple[Array, Array]]) -> Markup:
     losses, norms = ({label: pair[index] for label, pair in runs.items()} for index in (0, 1))
     return tag(
         "div",
-        figure("Loss", "As passed to backward, unscaled, and averaged over ranks.", _lines("Loss", losses)),
+        figure("Loss", "As passed to backward, averaged over ranks.", _lines("Loss", losses)),
         figure(
             "Gradient norm", "Over all ranks, unscaled, and before clipping.", _lines("Gradient norm", norms)
         ),

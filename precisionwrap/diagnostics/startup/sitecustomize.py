@@ -35,7 +35,7 @@ class _AttachAfterImport:
             execute(module)
             _attach()
 
-        spec.loader.exec_module = execute_and_attach
+        spec.loader.exec_module = execute_and_attach  # type: ignore[method-assign]
         return spec
 
 

@@ -1,6 +1,7 @@
 """What passes between modules: the batch, the size of each output, and the first inf or NaN."""
 
 import math
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,23 +45,24 @@ class ForwardWatch:
         self.training = False  # between a model's call with gradients on and the end of its backward
         self.calls: list[tuple[nn.Module, Any]] = []  # modules now running, with any hook of ours on them
         self.entry: nn.Module | None = None
+        self.thread = 0
         self.points: list[_Point] = []
         self.measured: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.inspected: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.half_statistics: dict[nn.Module, torch.dtype] = {}
 
     def before_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if torch_private.backward_id() != -1:  # a checkpoint's recomputation
+        if not self._is_followed():
             return
         if not self.calls and torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
             self.inventory.called.add(module)
             if not self.training:
-                self.training, self.entry = True, module
+                self.training, self.entry, self.thread = True, module, threading.get_ident()
                 self._measure(args, None, is_output=False)
         if not self.training:
             return
         if is_leaf(module):
-            self._measure(args[:1], self.calls[-1][0] if self.calls else None, is_output=False)
+            self._measure(args and args[0], self.calls[-1][0] if self.calls else None, is_output=False)
             self._note_autocast(args)
         hook = None
         if internals.has_own_forward_hooks(module):
@@ -71,7 +73,7 @@ class ForwardWatch:
     def after_call(self, record: Record, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if module not in self.inspected:
             self._inspect_norm(module, args, output)
-        if not self.calls or self.calls[-1][0] is not module or torch_private.backward_id() != -1:
+        if not self._is_innermost(module):
             return
         if module is self.entry:
             self.entry = None
@@ -84,7 +86,8 @@ class ForwardWatch:
         """Read this micro-batch's measurements into the step's record."""
         points, self.points, self.training = self.points, [], False
         self.measured.clear()
-        self.calls.clear()
+        while self.calls:  # calls that an error cut short
+            self._leave()
         values = sampling.read_numbers([point.norm for point in points])
         for point, value in zip(points, values, strict=True):
             if point.is_output and (name := self.inventory.module_name(point.maker)) is not None:
@@ -113,13 +116,25 @@ class ForwardWatch:
         return Origin(phase, self.inventory.module_name(point.maker) or kind, kind)
 
     def _after_own_hooks(self, module: nn.Module, args: Any, output: Any) -> None:
-        _, hook = self.calls.pop()
-        if hook is not None:
+        if self._is_innermost(module):
+            self._leave()
+            self._measure(output, module, is_output=True)
+
+    def _is_followed(self) -> bool:
+        """Not a checkpoint's recomputation, nor the work of another thread, such as a data loader's."""
+        return torch_private.backward_id() == -1 and (
+            not self.training or self.thread == threading.get_ident()
+        )
+
+    def _is_innermost(self, module: nn.Module) -> bool:
+        return bool(self.calls) and self.calls[-1][0] is module and self._is_followed()
+
+    def _leave(self) -> None:
+        if (hook := self.calls.pop()[1]) is not None:
             hook.remove()
-        self._measure(output, module, is_output=True)
 
     def _measure(self, value: Any, maker: nn.Module | None, is_output: bool) -> None:
-        for tensor in tensors_in(value):
+        for tensor in (value,) if isinstance(value, Tensor) else tensors_in(value):
             if id(tensor) in self.measured or len(self.points) >= _MOST_POINTS:
                 continue
             if not (internals.is_readable(tensor) and sampling.is_arithmetic(tensor)):
@@ -129,10 +144,10 @@ class ForwardWatch:
                 point = _Point(maker, is_output, sampling.norm(tensor.detach()), tensor.numel())
             self.points.append(point)
             if tensor.grad_fn is not None:
-                tensor.register_hook(point.see_gradient)
+                tensor.register_hook(self.guard(point.see_gradient))
 
     def _note_autocast(self, value: Any) -> None:
-        if self.inventory.autocast is None:
+        if self.inventory.autocast is None and internals.any_autocast():
             for device in {tensor.device.type for tensor in tensors_in(value)}:
                 if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
                     self.inventory.autocast = torch.get_autocast_dtype(device)

@@ -16,7 +16,11 @@ CLIP_FUNCTIONS = (
 
 def unseen_by_modes() -> AbstractContextManager[Any]:
     """Selective checkpointing replays the operators of a forward by their order, so must not see ours."""
-    return torch._C._DisableTorchDispatch()  # type: ignore[attr-defined]
+    return torch._C._DisableTorchDispatch()
+
+
+def any_autocast() -> bool:
+    return torch._C._is_any_autocast_enabled()
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -36,7 +40,7 @@ def has_own_forward_hooks(module: nn.Module) -> bool:
 
 def inside_function_forward() -> bool:
     """Whether a custom `autograd.Function` is running, which brings its own backward."""
-    return not torch._C._is_fwd_grad_enabled()  # type: ignore[attr-defined]
+    return not torch._C._is_fwd_grad_enabled()
 
 
 def inside_function_backward() -> bool:

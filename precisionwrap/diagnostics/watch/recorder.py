@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -71,6 +72,7 @@ class Recorder:
         if self.record.backwards:
             note_sum(self.record, tensor, *args, **kwargs)
 
+    @np.errstate(all="ignore")  # inf and NaN are what it is there to record
     def before_step(self, optimizer: Optimizer, step: int) -> None:
         self.gathers.end_step()
         record, groups = self.record, updates.groups_of(optimizer)
@@ -98,6 +100,7 @@ class Recorder:
         if step == 1:
             record.setup, record.buffers = self._setup(optimizer), self.inventory.half_buffers()
 
+    @np.errstate(all="ignore")
     def after_step(self, optimizer: Optimizer) -> None:
         updates.sample_after(self.inventory.weights, self.record.samples, optimizer, self.clip)
         self._send()

@@ -1,5 +1,6 @@
 """A fixed number of elements from each tensor: the same ones on every rank, backend and machine."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -50,19 +51,22 @@ def norm(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor, dtype=torch.float32)
 
 
-def to_host(tensors: Sequence[Tensor | None]) -> list[Array | None]:
-    """Flat float32 arrays, in one transfer: waiting for the device once a tensor would cost the most."""
-    present = [tensor.reshape(-1) for tensor in tensors if tensor is not None]
-    if not present:
-        return [None] * len(tensors)
-    device = present[0].device
-    joined = torch.cat([tensor.to(device, torch.float32) for tensor in present]).cpu().numpy()
-    parts = iter(np.split(joined, np.cumsum([len(tensor) for tensor in present[:-1]], dtype=np.int64)))
-    return [None if tensor is None else next(parts) for tensor in tensors]
+def to_host(vectors: Sequence[Tensor | None]) -> list[Array | None]:
+    """Float32 arrays, in one transfer: waiting for the device once a tensor would cost the most."""
+    present = _on_one_device([vector for vector in vectors if vector is not None])
+    joined = torch.cat(present).float().cpu().numpy() if present else np.empty(0, np.float32)
+    ends = itertools.accumulate((vector.shape[0] for vector in present), initial=0)
+    parts = (joined[start:stop] for start, stop in itertools.pairwise(ends))
+    return [None if vector is None else next(parts) for vector in vectors]
 
 
 def read_numbers(scalars: list[Tensor]) -> list[float]:
-    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist() if scalars else []
+    return torch.stack(_on_one_device(scalars)).tolist() if scalars else []
+
+
+def _on_one_device(tensors: list[Tensor]) -> list[Tensor]:
+    devices = {tensor.device for tensor in tensors}
+    return [tensor.to(tensors[0].device) for tensor in tensors] if len(devices) > 1 else tensors
 
 
 def is_arithmetic(tensor: Tensor) -> bool:

@@ -25,7 +25,7 @@ def sample_before(weights: dict[str, Weight], groups: dict[int, Group], divisor:
     tensors: list[Tensor | None] = []
     for weight in weights.values():
         grad = weight.grad
-        tensors += [weight.values(), weight.take(grad), None if grad is None else sampling.norm(grad)]
+        tensors += [weight.values(), weight.take(grad), None if grad is None else sampling.norm(grad)[None]]
     arrays = sampling.to_host(tensors)
 
     samples = {}
@@ -69,14 +69,15 @@ def sample_after(
 def _moments(weight: Weight, optimizer: torch.optim.Optimizer) -> tuple[Tensor | None, Tensor | None]:
     """Samples of Adam's moments, where they are plain tensors and some part of the update is in 16 bits."""
     state = optimizer.state.get(weight.param, {})
-    pair = [state.get(key) for key in ("exp_avg", "exp_avg_sq")]
-    first, second = (weight.piece.local(t) if isinstance(t, Tensor) else None for t in pair)
+    first, second = state.get("exp_avg"), state.get("exp_avg_sq")
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor) and second.is_floating_point()):
+        return None, None
+    if weight.param.dtype not in sampling.HALVES and second.dtype not in sampling.HALVES:
+        return None, None
+    first, second = weight.piece.local(first), weight.piece.local(second)
     if first is None or second is None or not all(map(internals.is_readable, (first, second))):
         return None, None
-    narrow = weight.param.dtype in sampling.HALVES or second.dtype in sampling.HALVES
-    return (
-        (weight.take(first), weight.take(second)) if narrow and second.is_floating_point() else (None, None)
-    )
+    return weight.take(first), weight.take(second)
 
 
 def _adam_direction(first: Array, second: Array, group: Group, step: float) -> Array:

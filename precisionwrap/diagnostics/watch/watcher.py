@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -76,8 +75,7 @@ class Watcher:
         if not self.on or observe.is_capturing():
             return
         try:
-            with np.errstate(all="ignore"):
-                function(*args, **kwargs)
+            function(*args, **kwargs)
         except Exception:
             self.on = False
             self._write(records.Failure(rank_and_world()[0], traceback.format_exc()))
