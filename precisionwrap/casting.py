@@ -1,7 +1,8 @@
 """Casts at module boundaries: inputs of leaves, and entry to and exit from kept modules."""
 
+import functools
 import traceback
-from types import MethodType
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -27,13 +28,19 @@ def install_casts(plan: Plan, policy: Policy, device: torch.device) -> None:
         leaf.register_forward_pre_hook(_cast_inputs, with_kwargs=True)
     for module, returns in plan.kept.items():
         vars(module).update(
-            _own_forward=module.forward,
             _returns={"caller": "caller", "compute": policy.compute_dtype, "fp32": None}[returns],
             _autocast_device=device.type if policy.autocast else None,
-            forward=MethodType(_kept_forward, module),
         )
+    wrap_kept(plan.kept)
     for unit in plan.units[:-1]:
         unit.module.register_forward_pre_hook(_alias_inputs, with_kwargs=True)
+
+
+def wrap_kept(kept: Iterable[nn.Module]) -> None:
+    """Also run before each forward: transformers assigns a norm's `forward` anew on every change of mode."""
+    for module in kept:
+        if getattr(module.forward, "func", None) is not _kept_forward:
+            module.forward = functools.partial(_kept_forward, module, module.forward)
 
 
 def _cast_inputs(leaf: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs | None:
@@ -46,18 +53,18 @@ def _cast_inputs(leaf: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     return cast_floats((args, kwargs), weight.dtype)
 
 
-def _kept_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """Not a pair of hooks: they would have to store the caller's dtype, which compiled checkpointing forbids."""
+def _kept_forward(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Not two hooks: they would have to store the caller's dtype, which compiled checkpointing forbids."""
     dtype = module._returns
     if isinstance(dtype, str):
         floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
         dtype = floats[0].dtype if floats else None
     args, kwargs = cast_floats((args, kwargs), torch.float32)
     if module._autocast_device is None:
-        output = module._own_forward(*args, **kwargs)
+        output = forward(*args, **kwargs)
     else:
         with torch.autocast(module._autocast_device, enabled=False):
-            output = module._own_forward(*args, **kwargs)
+            output = forward(*args, **kwargs)
     return output if dtype is None else cast_floats(output, dtype)
 
 
@@ -69,8 +76,12 @@ def _alias_inputs(unit: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 def explain_mismatch(error: RuntimeError, model: nn.Module) -> None:
     """Add the module and the ways out to one of torch's dtype errors. Leave any other error alone."""
     text = str(error)
-    lower = text.lower()
-    if "type" not in lower or not any(word in lower for word in ("float", "half")):
+    lower = text.lower().partition("\n")[0]
+    if (
+        type(error) is not RuntimeError
+        or "type" not in lower
+        or not any(word in lower for word in ("float", "half"))
+    ):
         return
     names = {id(module): name for name, module in modules.named_modules(model)}
     where = "the model"

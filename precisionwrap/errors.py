@@ -35,8 +35,10 @@ def closest(
     word: object, options: Iterable[str], cutoff: float = 0.6, show: Mapping[str, str] | None = None
 ) -> str:
     """A sentence that suggests the nearest option (as `show` spells it), or nothing when none is near."""
-    near = difflib.get_close_matches(str(word), sorted(set(options)), n=1, cutoff=cutoff)
-    return f' Closest: "{show[near[0]] if show else near[0]}".' if near else ""
+    by_lower = {option.lower(): option for option in sorted(options)}
+    for near in difflib.get_close_matches(str(word).lower(), by_lower, n=1, cutoff=cutoff):
+        return f' Closest: "{show[by_lower[near]] if show else by_lower[near]}".'
+    return ""
 
 
 def some(names: Iterable[str], limit: int = 5) -> str:

@@ -14,33 +14,43 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     A container in which nothing changes is returned itself, since a module may write to it. Other
     objects, such as key-value caches, are never opened.
     """
+    return _map(function, value)[0]
+
+
+def _map(function: Callable[[Tensor], Tensor], value: Any) -> tuple[Any, bool]:
+    """Also says whether anything changed, because torch.compile cannot compare containers by identity."""
     if isinstance(value, Tensor):
-        return function(value)
+        result = function(value)
+        return result, result is not value
     if isinstance(value, (tuple, list)):
-        items = [map_tensors(function, item) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, MutableMapping):
-        changed = _changed(function, dict(value.items()))
-        if changed:
-            value = dict(value) if type(value) is dict else copy.copy(value)
-            for key, item in changed.items():
-                value[key] = item
+        items = dict(enumerate(value))
+    elif isinstance(value, MutableMapping):
+        items = dict(value.items())
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        changed = _changed(
-            function, {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-        )
+        items = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    else:
+        return value, False
+    changes = {}
+    for key, item in items.items():
+        result, changed = _map(function, item)
         if changed:
-            value = copy.copy(value)
-            for key, item in changed.items():
-                object.__setattr__(value, key, item)
+            changes[key] = result
+    return (_rebuild(value, items, changes), True) if changes else (value, False)
+
+
+def _rebuild(value: Any, items: dict[Any, Any], changes: dict[Any, Any]) -> Any:
+    if isinstance(value, (tuple, list)):
+        members = list({**items, **changes}.values())
+        return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
+    if type(value) is dict:
+        return {**items, **changes}
+    value = copy.copy(value)
+    for key, item in changes.items():
+        if isinstance(value, MutableMapping):
+            value[key] = item
+        else:
+            object.__setattr__(value, key, item)
     return value
-
-
-def _changed(function: Callable[[Tensor], Tensor], items: dict[Any, Any]) -> dict[Any, Any]:
-    mapped = {key: map_tensors(function, item) for key, item in items.items()}
-    return {key: item for key, item in mapped.items() if item is not items[key]}
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -23,6 +23,7 @@ DCP_RECORDS = frozenset(
 )
 
 IncompatibleKeys = nn.modules.module._IncompatibleKeys
+will_execute = torch._C._will_engine_execute_node
 foreach_mul_ = torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
@@ -79,7 +80,7 @@ def backward_reaches(params: Iterable[Tensor]) -> bool:
     try:
         with torch.enable_grad():
             nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in params if p.requires_grad]
-        return any(map(torch._C._will_engine_execute_node, nodes))
+        return any(map(will_execute, nodes))
     except RuntimeError:  # raised for a leaf whose gradient `torch.autograd.grad` returns
         return False
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import precisionwrap as pw
 
@@ -117,7 +118,7 @@ def collectives():
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func.namespace == "c10d":
-                first = args[0][0] if isinstance(args[0], list) else args[0]
+                first = tree_leaves(args[0])[0]
                 seen.append((func.__name__.split(".")[0].strip("_"), first.dtype))
             return func(*args, **(kwargs or {}))
 

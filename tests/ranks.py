@@ -4,6 +4,7 @@ import datetime
 import multiprocessing
 import os
 import pickle
+import reprlib
 import tempfile
 import traceback
 import warnings
@@ -13,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 300
+TIMEOUT = 120
 
 
 class Ranks:
@@ -88,6 +89,9 @@ def _serve(rank, size, folder, pipe):
         function, args = pickle.loads(pipe.recv_bytes())
         try:
             reply = pickle.dumps((None, function(*args)))
-        except BaseException:
-            reply = pickle.dumps((f"on rank {rank}:\n{traceback.format_exc()}", None))
+        except BaseException as error:
+            # pytest does not rewrite assertions here, so show the values that it would have.
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            values = {k: reprlib.repr(v) for k, v in frame.f_locals.items()} if isinstance(error, AssertionError) else ""
+            reply = pickle.dumps((f"on rank {rank}:\n{traceback.format_exc()}{values}", None))
         pipe.send_bytes(reply)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaRMSNorm
 
 import precisionwrap as pw
 from tests.helpers import DEVICE, assert_identical, distance, on_ranks, rank, tensor
@@ -125,6 +125,15 @@ def test_a_custom_norm_returns_its_callers_dtype(backend):
     output = model(tensor([3, 4], BF16))
     assert (output.dtype, output.tolist()) == (BF16, [0.84765625, 1.1328125])
     assert pw.full_state_dict(model)["weight"].dtype == model(tensor([3, 4])).dtype == F32
+
+
+@on_ranks()
+def test_a_pretrained_models_norms_stay_kept_after_a_change_of_mode(backend, tmp_path):
+    pw.export(pw.wrap_model(llama(), "fp32", backend), tmp_path)
+    model = LlamaForCausalLM.from_pretrained(tmp_path)
+    seen = observe(model)
+    pw.wrap_model(model, "fp32_master", backend).train().eval()(ids())
+    assert seen["model.norm"] == (F32, BF16)
 
 
 @on_ranks()

@@ -25,7 +25,6 @@ _STRATEGIES = {
 
 class Fsdp1(ShardedBackend):
     keeps_shapes = False
-    _awaits_backward = False
 
     @classmethod
     def adjust(cls, plan: Plan) -> None:
@@ -59,9 +58,22 @@ class Fsdp1(ShardedBackend):
         for children in map(torch_private.children_of, list(self.root.modules())):
             children.update({name: wrapped for name, child in children.items() if child is unit.module})
 
+    def finish(self, shards: list[Shard]) -> None:
+        super().finish(shards)
+        units: list[Any] = [*self.units, self.root]
+        self._flat_units = [unit for unit in units if unit._handle is not None]
+        self._awaits_backward = False
+        self._hooks: dict[Any, list[tuple[Any, Any]]] = {}  # a flat tensor's (node, handle) from each forward
+
     def forward(self, call: Callable[[], Any], sync: bool) -> Any:
         self._awaits_backward |= torch.is_grad_enabled()
-        return super().forward(call, sync)
+        output = super().forward(call, sync)
+        # FSDP1 hooks its reduction to the first forward's graph only. Under mixed precision, a backward that
+        # leaves that forward out is then silently not reduced. So let each forward add a hook, and choose later.
+        for flat in (unit._handle.flat_param for unit in self._flat_units):
+            if flat.requires_grad and (hook := vars(flat).pop("_post_backward_hook_state", None)):
+                self._hooks.setdefault(flat, []).append(hook)
+        return output
 
     def begin_backward(self, sync: bool) -> None:
         if not self._awaits_backward:
@@ -70,17 +82,19 @@ class Fsdp1(ShardedBackend):
                 "Add the losses and call backward once, run a forward before each backward, or use fsdp2."
             )
         self._awaits_backward = False
+        while self._hooks:
+            flat, hooks = self._hooks.popitem()
+            # The earliest forward's gradient comes last. Reentrant checkpointing hides all, and uses the latest.
+            chosen = next((hook for hook in hooks if torch_private.will_execute(hook[0])), hooks[-1])
+            flat._post_backward_hook_state = chosen
+            for hook in hooks:
+                if hook is not chosen:
+                    hook[1].remove()
 
     def release(self) -> None:
-        units: list[Any] = [*self.units, self.root]
-        for unit in units:
+        for unit in self._flat_units:
             handle = unit._handle
-            if (
-                handle
-                and unit._is_root is not None
-                and handle.uses_sharded_strategy
-                and not handle.needs_unshard()
-            ):
+            if unit._is_root is not None and handle.uses_sharded_strategy and not handle.needs_unshard():
                 _reshard(unit, handle, free_unsharded_flat_param=True)
 
     def _called(self) -> Iterable[object]:

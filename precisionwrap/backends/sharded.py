@@ -24,7 +24,14 @@ class ShardedBackend(Backend):
     ) -> None:
         super().__init__(model, policy, config, world, mesh)
         ensure_group(world)
-        self.mesh = mesh if mesh is not None else init_device_mesh(world.device.type, (world.size,))
+        if mesh is None:
+            mesh = init_device_mesh(world.device.type, (world.size,))
+        elif mesh.ndim == 2 and not mesh.mesh_dim_names:  # FSDP2 insists on names
+            names = ("replicate", "shard")
+            mesh = DeviceMesh.from_group(
+                mesh.get_all_groups(), mesh.device_type, mesh.mesh, mesh_dim_names=names
+            )
+        self.mesh = mesh
         self.first_replica = self.mesh.ndim == 1 or self.mesh.get_local_rank(0) == 0
         self.ways = self.mesh.shape[-1]
         self.layout = f"{config.name} ({config.shard}, mesh {' x '.join(map(str, self.mesh.shape))})"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -25,6 +26,12 @@ class StepReport:
     grad_norm: float  # unscaled, before clipping
     skipped: bool
     loss_scale: float  # the one that this step's gradients carried
+
+
+def _combine(norms: Sequence[float], norm_type: float) -> float:
+    norm = norms[0] if len(norms) == 1 else numpy.linalg.norm(norms, norm_type)
+    # Rounded to fp32, where it fits: fp64's last bits depend on the sharding.
+    return float(numpy.float32(norm) if norm < 1e38 else norm)
 
 
 def wrap_optimizer(
@@ -156,15 +163,14 @@ class WrappedOptimizer(Optimizer):
         rest = {shard for shard in shards if not shard.clipped}
         if rest or not parts:
             parts.append(measure(self._runtimes, rest, norm_type))
-        norms, indices, routes = torch.stack([part.values for part in parts]).cpu().double().unbind(1)
-        if routes.any():
+        rows = torch.stack([part.values for part in parts]).tolist()
+        norms, indices, routes = zip(*rows, strict=True)
+        if any(routes):
             raise PolicyError(
                 "Ranks called different units in this step, which mixes up sharded weights. Set "
                 "backend.unused_params and leave skipped modules out of backend.units, or use ddp."
             )
-        total = norms[0] if len(parts) == 1 else torch.linalg.vector_norm(norms, norm_type)
-        # Rounded to fp32, where it fits: fp64's last bits depend on the sharding.
-        norm = float(total.float() if total.float().isfinite() else total)
+        norm = _combine(norms, norm_type)
         names = [
             part.shards[int(i)].name for part, i in zip(parts, indices, strict=True) if i < len(part.shards)
         ]

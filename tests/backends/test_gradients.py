@@ -156,7 +156,8 @@ def test_ranks_that_call_different_units_get_an_error(backend):
     with pytest.raises(pw.PolicyError, match="Rank 0 reached experts.0 while rank 1 reached experts.1"):
         build()[0](x, rank())
     model, optimizer = build()
-    step(model, optimizer, x, 0)
+    for chosen in (0, 1):
+        step(model, optimizer, x, chosen)
     with pytest.raises(pw.PolicyError, match="Ranks called different units"):
         step(model, optimizer, x, rank())
     model, _ = build(unused_params=True)
@@ -219,6 +220,15 @@ def test_several_losses_in_one_step(backend, style):
         optimizer.zero_grad()
         run()
         assert distance(pw.full_grads(model), reference_grads(SMALL, range(2 * world_size()))) < 0.005
+
+
+@on_ranks(shard=["zero2", "zero3"], kept=[0, 1])
+def test_a_forward_that_backward_leaves_out(backend, shard, kept):
+    model = pw.wrap_model(SMALL.build(), "fp32_master", {"name": backend, "shard": shard})
+    for _ in range(2):
+        model.zero_grad()
+        [SMALL.loss(model, rank() if index == kept else 9) for index in range(2)][kept].backward()
+        assert distance(pw.full_grads(model), reference_grads(SMALL, range(world_size()))) < SMALL.tolerance
 
 
 @on_ranks("single", "ddp")

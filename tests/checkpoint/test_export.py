@@ -1,0 +1,100 @@
+import warnings
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import precisionwrap as pw
+from precisionwrap.checkpoint.export import export_checkpoint
+from precisionwrap.errors import CheckpointError, PrecisionWarning
+from tests.helpers import DEVICE, NO_CLIP, Dot, assert_identical, eager, on_ranks, rank, step, wrapped_sgd
+from tests.zoo import LLAMA, MODELS, llama, train, wrapped_adamw
+
+
+@on_ranks(name=["llama_tied", "t5", "mixtral", "resnet"])
+def test_from_pretrained_reads_it(backend, name, tmp_path):
+    case = MODELS[name]
+    model, optimizer = wrapped_adamw(case, "fp32_master", backend)
+    model.config.dtype = torch.bfloat16  # as for a model that was loaded in bf16
+    train(case, model, optimizer, [0])
+    pw.export(model, tmp_path)
+    loaded = type(case.build()).from_pretrained(tmp_path)
+    assert_identical(loaded.state_dict(), pw.full_state_dict(model))
+    if name == "llama_tied":
+        assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+        assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
+
+
+@on_ranks()
+def test_peft_reads_an_adapter(backend, tmp_path):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        r=4, target_modules=["q_proj"], modules_to_save=["lm_head"], use_dora=backend == "single"
+    )
+    model = pw.wrap_model(peft.get_peft_model(llama(), config), "fp32", backend)
+    train(
+        LLAMA, model, pw.wrap_optimizer(torch.optim.AdamW(pw.param_groups(model, 0), 0.01), model), range(2)
+    )
+    pw.export(model, tmp_path)
+    torch.manual_seed(0)
+    loaded = peft.PeftModel.from_pretrained(llama(), tmp_path).to(DEVICE)
+    assert LLAMA.loss(loaded, 0).item() == pytest.approx(LLAMA.loss(model, 0).item(), abs=1e-6)
+
+
+@on_ranks()
+def test_a_plain_tied_model_loads_strictly(backend, tmp_path):
+    def build():
+        model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3))
+        model[1].weight = model[0].weight
+        return model
+
+    model, plain = pw.wrap_model(build(), "fp32_master", backend), build()
+    pw.export(model, tmp_path)
+    plain.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert_identical(plain.state_dict(), pw.full_state_dict(model))
+
+
+@on_ranks("single", "fsdp1", dtype=[None, "fp32", "bf16"])
+def test_a_checkpoint_exports_what_the_model_does(backend, dtype, tmp_path):
+    model, optimizer = wrapped_adamw(LLAMA, "bf16_master24", backend)
+    with eager():
+        train(LLAMA, model, optimizer, [0])
+    pw.export(model, tmp_path / "live", dtype)
+    pw.save_checkpoint(tmp_path / "saved", model, optimizer)
+    export_checkpoint(tmp_path / "saved", mine := tmp_path / str(rank()), dtype)
+    assert {f.name: f.read_bytes() for f in mine.iterdir()} == {
+        f.name: f.read_bytes() for f in (tmp_path / "live").iterdir()
+    }
+    name = "model.embed_tokens.weight"
+    exported, visible = load_file(mine / "model.safetensors")[name], pw.full_state_dict(model)[name]
+    assert torch.equal(exported, visible) == (dtype != "fp32")  # fp32 shows the hidden bits
+    torch.testing.assert_close(exported.float(), visible.float(), rtol=2**-8, atol=0)
+
+
+@on_ranks("single", "fsdp2")
+def test_it_warns_when_the_dtype_rounds_the_work_away(backend, tmp_path):
+    def trained(lr, **overrides):
+        model, optimizer = wrapped_sgd(
+            Dot([1.5] * 999).bfloat16(), "fp32_master", backend, lr, clip=NO_CLIP, **overrides
+        )
+        step(model, optimizer, torch.ones(999, device=DEVICE))
+        return model
+
+    stalled = trained(1e-4, dither=False)
+    pw.save_checkpoint(tmp_path / "saved", stalled)
+    resumed = trained(0.3, dither=False)
+    pw.load_checkpoint(tmp_path / "saved", resumed)
+    for attempt in (
+        lambda: pw.export(stalled, tmp_path / "out", "bf16"),
+        lambda: pw.export(resumed, tmp_path / "out", "bf16"),
+        lambda: export_checkpoint(tmp_path / "saved", tmp_path / str(rank()), "bf16"),
+    ):
+        with pytest.warns(PrecisionWarning, match="rounds 100% of the fine-tune away"):
+            attempt()
+    with warnings.catch_warnings(action="error"):
+        for model, dtype in [(stalled, None), (trained(0.1, dither=False), "bf16"), (trained(1e-4), "bf16")]:
+            pw.export(model, tmp_path / "out", dtype)
+    with pytest.raises(CheckpointError, match="w would overflow float16"):
+        pw.export(trained(1e6), tmp_path / "out", "fp16")
