@@ -1,7 +1,7 @@
 """A model's files, on the hub or in a folder."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from recipes.errors import RecipeError, explained
@@ -25,6 +25,15 @@ def fetching(name: str) -> Iterator[None]:
     way_out = "Check the folder's files, model.config and model.attention." if folder.is_dir() else _WAY_OUT
     with explained(f"model.name is {name!r}, which cannot be loaded", way_out, Exception):
         yield
+
+
+def require_reachable(name: str) -> None:
+    """Ask once. Left to itself, transformers retries for a minute before it gives up on a model it lacks."""
+    import huggingface_hub as hub
+
+    if not Path(name).is_dir() and hub.try_to_load_from_cache(name, "config.json") is None:
+        with suppress(hub.errors.HfHubHTTPError):  # the hub answered, and transformers explains its answers
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=30)
 
 
 def weight_folder(name: str) -> Path | None:

@@ -81,7 +81,7 @@ class ChunkedLoss:
         hidden = hidden.flatten(0, -2).index_select(0, batch.predictors)
         losses = cross_entropy(hidden, self._head.weight, self._head.bias, batch.targets, squash)
         # The head returns this very tensor: if it is sharded on its own, its output's gradient gathers it.
-        self._result = losses.mean().view(1, 1, 1)
+        self._result = losses.view(-1, 1, 1).mean(0, keepdim=True)
         return self._result
 
     def _head_forward(self, hidden: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from precisionwrap.errors import PolicyError, some
 from precisionwrap.weight_files import find_stored
 from recipes.config import Config, ModelConfig
 from recipes.errors import RecipeError, explained
-from recipes.hub import fetching, weight_folder
+from recipes.hub import fetching, require_reachable, weight_folder
 from recipes.job import Job
 
 
@@ -34,7 +34,7 @@ def load_model(job: Job) -> tuple[Any, Path | None]:
                 build(config.model, description) if name is None else _whole(config.model, name, description)
             )
         _check_fit(job, model)
-        _tune(model, config)
+        _tune(model, config, job.world.device)
     return model, weights
 
 
@@ -48,6 +48,7 @@ def describe_model(config: ModelConfig, *, offline: bool = False) -> Any:
             return AutoConfig.for_model(**changes)
     changes.pop("model_type", None)
     with fetching(config.name):
+        require_reachable(config.name)
         description, unknown = AutoConfig.from_pretrained(config.name, return_unused_kwargs=True, **changes)
     if unknown := [key for key in unknown if key in changes]:
         raise RecipeError(f"model.config has {some(unknown)}, which {config.name}'s config lacks. Remove it.")
@@ -104,6 +105,7 @@ def _whole(config: ModelConfig, name: str, description: Any) -> Any:
             config=description,
             dtype="auto",
             attn_implementation=config.attention,
+            use_kernels=False,  # as for an empty model: no backend should run other code than the rest
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
@@ -136,9 +138,13 @@ def position_limit(model: Any) -> int:
     return limit if limit and limit > 0 else 2**31
 
 
-def _tune(model: Any, config: Config) -> None:
+def _tune(model: Any, config: Config, device: torch.device) -> None:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
+    if config.activations == "offload" and device.type == "cpu":
+        raise RecipeError(
+            "activations is 'offload', but on a CPU they are on the host already. Use recompute."
+        )
     if config.activations != "keep":
         with explained(f"activations is {config.activations!r}", "Use activations=keep.", ValueError):
             model.activation_checkpointing_enable(offload=config.activations == "offload")

@@ -5,7 +5,7 @@ from typing import Any
 from recipes.config import ModelConfig
 from recipes.data.tokens import plain_template
 from recipes.errors import RecipeError
-from recipes.hub import fetching
+from recipes.hub import fetching, require_reachable
 
 
 def load_tokenizer(config: ModelConfig) -> Any:
@@ -15,6 +15,7 @@ def load_tokenizer(config: ModelConfig) -> Any:
         tokenizer = byte_tokenizer()
     else:
         with fetching(config.name):
+            require_reachable(config.name)
             tokenizer = AutoTokenizer.from_pretrained(config.name)
         # Without its files, transformers makes an empty tokenizer of the model's kind.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:

@@ -1,0 +1,79 @@
+"""Running recipes through their command line: in this process, or on a group of real ranks."""
+
+import contextlib
+import importlib
+import io
+import json
+import os
+import sys
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    output: str
+    error: str | int | None
+
+    def column(self, key):
+        lines = (self.folder / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line).get(key) for line in lines]
+
+    @property
+    def summary(self):
+        assert self.error is None, self.error
+        return json.loads((self.folder / "summary.json").read_text())
+
+    @property
+    def weights(self):
+        assert self.error is None, self.error
+        (file,) = (self.folder / "model").glob("*.safetensors")
+        return load_file(file)
+
+    @property
+    def checkpoints(self):
+        return sorted(path.name for path in (self.folder / "checkpoints").iterdir())
+
+
+def run(folder, arguments, recipe="full_finetune"):
+    """`output` has the warnings too. `error` is what the process would exit with."""
+    main = importlib.import_module(f"recipes.{recipe}").main
+    argv = [recipe, *([f"output_dir={folder}"] if folder else []), *arguments.split()]
+    output, error = io.StringIO(), None
+    with (
+        mock.patch.object(sys, "argv", argv),
+        contextlib.redirect_stdout(output),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        try:
+            main()
+        except SystemExit as ending:
+            error = ending.code
+    return Run(folder, "\n".join([output.getvalue(), *(str(warning.message) for warning in caught)]), error)
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(one.weights, other.weights, rtol=0, atol=0)
+
+
+def run_all(root, jobs):
+    """On each of a group's ranks: every one of `jobs`, by name. RANK in its arguments is the rank's number."""
+    runs = {}
+    # Compiled code takes longer to make than all these runs together, and has tests of its own.
+    with (
+        mock.patch.dict(os.environ, WORLD_SIZE=str(dist.get_world_size())),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        for name, arguments in jobs.items():
+            recipe = "lora_finetune" if name.startswith("lora") else "full_finetune"
+            runs[name] = run(root / name, arguments.replace("RANK", str(dist.get_rank())), recipe)
+    return runs

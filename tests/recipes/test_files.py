@@ -1,0 +1,191 @@
+"""The same examples, however they were saved; and a broken file's line and cause."""
+
+import csv
+import gzip
+import io
+import json
+import re
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from recipes.config import Columns, DatasetConfig
+from recipes.data.json_files import MAX_NESTING
+from recipes.data.sources import read_dataset, read_file
+from recipes.data.text import MAX_RECORD
+from recipes.errors import RecipeError
+
+PAIRS = [("Où est-il, René?", 'He said "no";\n\nthen left.'), ("2 + 2", "4"), ("Indent it", "    pass")]
+RECORDS = [{"question": q, "answer": a} for q, a in PAIRS]
+CONVERSATIONS = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in PAIRS]
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def table(delimiter=",", header=("question", "answer"), rows=PAIRS, **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n", **options).writerows([header, *rows])
+    return text.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **columns):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return [e.text or e.messages for e in read_file(str(tmp_path / name), Columns(**columns))]
+
+    return read
+
+
+FORMS = {
+    "question.jsonl": lines(RECORDS),
+    "prompt.jsonl": lines({"prompt": q, "completion": a, "id": 7} for q, a in PAIRS),
+    "alpaca.jsonl": lines({"instruction": q, "input": "", "output": a, "text": "unused"} for q, a in PAIRS),
+    "messages.jsonl": lines({"prompt": "unused", "messages": turns} for turns in CONVERSATIONS),
+    "turn-lists.jsonl": lines({"prompt": turns[:1], "completion": turns[1:]} for turns in CONVERSATIONS),
+    "sharegpt.jsonl": lines(
+        {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]} for q, a in PAIRS
+    ),
+    "names.jsonl": lines({" Question": q, "ANSWER ": a} for q, a in PAIRS),
+    "blank-lines.jsonl": "\n \n" + lines(RECORDS).replace("}\n", "}\n\n"),
+    "joined.jsonl": lines(RECORDS[:1]) + "\ufeff" + lines(RECORDS[1:]),
+    "array.json": json.dumps(RECORDS, indent=2),
+    "array.jsonl": json.dumps(RECORDS),
+    "lines.json": lines(RECORDS),
+    "lines.txt": lines(RECORDS),
+    "wrapped.json": json.dumps({"data": RECORDS}),
+    "pretty.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
+    "plain.csv": table(),
+    "semicolons.csv": table(";"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "title.csv": "Questions, by topic\nText\n,,\n" + table(header=(" Question", "ANSWER ")) + ",\n\n",
+    "excel.csv": "sep=;\n" + table(";", ("question", "answer", ""), [(*pair, "") for pair in PAIRS]),
+    "index.csv": table(header=("", "question", "answer"), rows=[(1, *pair) for pair in PAIRS]),
+    "joined.csv": table(rows=PAIRS[:1]) + table(rows=PAIRS[1:]),
+    "messages.csv": table(header=("messages",), rows=[(json.dumps(turns),) for turns in CONVERSATIONS]),
+    "tabs.tsv": table("\t"),
+    "tabs.txt": table("\t"),
+}
+SAVINGS = {
+    "utf-8": str.encode,
+    "mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "no last newline": lambda text: text.removesuffix("\n").encode(),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_and_saving_gives_the_same_examples(read, name):
+    for saving, save in SAVINGS.items():
+        assert read(name, save(FORMS[name])) == CONVERSATIONS, saving
+    assert read(f"{name}.gz", gzip.compress(FORMS[name].encode())) == CONVERSATIONS
+
+
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1).filter(str.strip)
+
+
+@settings(max_examples=60, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.tuples(TEXT, TEXT | st.text('",;\t\n a', min_size=1).filter(str.strip)), min_size=1))
+def test_any_text_survives_a_table(read, pairs):
+    for mark in ",;\t":
+        found = read("any.csv", table(mark, rows=pairs))
+        assert [tuple(turn["content"] for turn in turns) for turns in found] == pairs
+
+
+def test_parquet_and_hub_datasets(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_list([{"messages": turns} for turns in CONVERSATIONS]).to_parquet(
+        file := str(tmp_path / "set" / "train.parquet")
+    )
+    folder = DatasetConfig(None, str(tmp_path / "set"), None, "train", Columns(), 0, None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+        for examples in (read_file(file, Columns()), read_dataset(folder)):
+            assert [example.messages for example in examples] == CONVERSATIONS
+
+
+def test_other_column_names(read):
+    content = table(header=("Frage", "die Antwort"))
+    assert read("a.csv", content, prompt="frage", completion="Die Antwort") == CONVERSATIONS
+    assert read("a.csv", content, text="Frage") == [q for q, _ in PAIRS]
+
+
+def test_alpaca_input_system_and_history(read):
+    record = {"system": "S", "history": [["Q0", "A0"]], "instruction": "Do", "input": "this", "output": "A1"}
+    (turns,) = read("a.jsonl", lines([record]))
+    assert [turn["content"] for turn in turns] == ["S", "Q0", "A0", "Do\n\nthis", "A1"]
+    assert [turn["role"] for turn in turns] == ["system", "user", "assistant", "user", "assistant"]
+
+
+def test_numbers_keep_their_spelling(read):
+    assert read("a.jsonl", '{"question": "Price?", "answer": 2.50}')[0][1]["content"] == "2.50"
+
+
+def test_quotes_are_text_in_a_table_that_quotes_nothing(read):
+    (turns,) = read("a.tsv", 'question\tanswer\n"Hello" means?\tA greeting\n')
+    assert turns[0]["content"] == '"Hello" means?'
+
+
+def test_plain_text_is_one_example_a_line(read):
+    content = "Text, as they say, is only text.\n\n  Second\u2028line \n"
+    assert read("a.txt", content) == ["Text, as they say, is only text.", "  Second\u2028line"]
+
+
+def test_a_spreadsheets_code_page_is_read_with_a_warning(read):
+    with pytest.warns(UserWarning, match="a.csv:2: .*Windows-1252.*Où"):
+        assert read("a.csv", table().encode("cp1252")) == CONVERSATIONS
+
+
+GOOD = lines(RECORDS[:1])
+BROKEN = [
+    ("a.jsonl", GOOD + '\n{"question": "cut', 3, "not valid JSON"),
+    ("a.jsonl", GOOD + '{"question": "only"}', 2, "no completion or answer"),
+    ("a.jsonl", GOOD + "[1, 2]", 2, "is not an example"),
+    ("a.jsonl", GOOD.strip() + GOOD, 1, "more follows"),
+    ("a.jsonl", GOOD.encode() * 3000 + b'{"text": "\xe9"}', 3001, "not UTF-8"),
+    ("a.jsonl", '{"question": "a", "answer": "b", "answer": "c"}', 1, "given twice"),
+    ("a.jsonl", '{"question": "a", "answer": {"text": "b"}}', 1, "must be text"),
+    ("a.jsonl", '{"question": "a", "prompt": "b", "answer": "c"}', 1, "dataset.columns.prompt="),
+    ("a.jsonl", '{"question": "a", "text": "b"}', 1, "dataset.columns.completion="),
+    ("a.jsonl", '{"text": "\\ud83d"}', 1, "surrogate"),
+    ("a.jsonl", '{"messages": [{"role": "narrator", "content": "a"}]}', 1, 'role "narrator"'),
+    ("a.jsonl", FORMS["alpaca.jsonl"] + '{"input": "a", "output": "b"}', 4, '"input" is the prompt here'),
+    ("a.jsonl", "\n", 1, "no examples"),
+    ("a.jsonl", GOOD + '{"a":' * (MAX_NESTING + 1) + "1" + "}" * (MAX_NESTING + 1), 2, "nests over"),
+    ("a.json", "[" * 100_000, 1, "nests over"),
+    ("a.json", json.dumps([*RECORDS, {"answer": "x"}], indent=2), 14, "no prompt or question"),
+    ("a.json", json.dumps(RECORDS, indent=2)[:-2], 13, "cut short"),
+    ("a.csv", table() + "one, two,three\n", 7, "3 cells"),
+    ("a.csv", table() + "alone\n", 7, "1 cells"),
+    ("a.csv", table() + 'a,"never closed\nb,c\n', 7, "Close each quoted cell"),
+    ("a.csv", "A title\nquestion,reply\na,b\n", 2, 'beside "question", "reply"'),
+    ("a.csv", "question,answer,Answer\na,b,c\n", 1, "could each be the completion"),
+    ("a.csv", "question,answer\nШлюз,дюйм\n".encode("cp1251"), 2, "not UTF-8"),
+    ("a.xlsx", b"PK\3\4\0\0", 1, "as CSV"),
+    ("a.xml", "<a/>", 1, "no known format"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "line", "cause"), BROKEN, ids=[case[3] for case in BROKEN])
+def test_a_broken_file_is_refused_with_its_line(read, name, content, line, cause):
+    with pytest.raises(RecipeError, match=f"{name}:{line}: .*{re.escape(cause)}"):
+        read(name, content)
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.jsonl", '{"text": "%s"}'), ("a.csv", "text\n%s")])
+def test_line_limit(read, name, form):
+    assert len(read(name, form % ("a" * 2**20))[0]) == 2**20
+    with pytest.raises(RecipeError, match=r":\d: this is over 16,777,216 characters"):
+        read(name, form % ("a" * (MAX_RECORD + 1)))
+
+
+def test_the_demo_has_real_pairs():
+    examples = read_dataset(DatasetConfig(None, None, None, "train", Columns(), 0, None))
+    found = next(e.messages for e in examples if e.messages[0]["content"].startswith("base64.b64encode("))
+    assert "Base64" in found[1]["content"]

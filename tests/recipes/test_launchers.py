@@ -1,0 +1,98 @@
+"""Whole jobs as separate processes: `nproc`, and torchrun on two nodes."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+from scripts.kill_trials import steps_logged
+from tests.recipes import reference
+from tests.recipes.reference import PLAIN, assert_follows
+from tests.recipes.runs import ROOT, Run, run
+
+pytestmark = pytest.mark.skipif(torch.accelerator.device_count() == 1, reason="needs two devices, or none")
+
+RECIPE = "-m recipes.full_finetune"
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start Python with arguments. Whatever is left of it ends with the test."""
+    started = []
+
+    def start(arguments, **variables):
+        with (tmp_path / f"{len(started)}.err").open("w") as errors:
+            environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | variables
+            command = [sys.executable, *arguments.split()]
+            started.append(psutil.Popen(command, env=environment, stderr=errors, stdout=errors))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for member in [*process.children(recursive=True), process]:
+                member.kill()
+
+
+def wait_for_step(process, folder, step):
+    deadline = time.monotonic() + 300
+    while steps_logged(folder) < step:
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_nproc_passes_sigterm_on_and_saves(tmp_path, base, start):
+    job = start(f"{RECIPE} {base} nproc=2 max_steps=100000 output_dir=out")
+    wait_for_step(job, tmp_path / "out", 2)
+    job.send_signal(signal.SIGTERM)
+    assert job.wait(120) == 143
+    stopped = Run(tmp_path / "out", "", None)
+    last = stopped.column("step")[-1]
+    assert stopped.checkpoints == [f"step-{last:06d}"]
+    assert f"saved step {last}" in (tmp_path / "0.err").read_text().splitlines()[-1]
+
+
+def test_nproc_ends_a_mistake_with_one_line(tmp_path, base, capfd):
+    (tmp_path / "bad.jsonl").write_text('{"text": "fine"}\n{"text": cut\n')
+    error = run(tmp_path / "out", f"{base} nproc=2 dataset.path=bad.jsonl").error
+    assert error.startswith("bad.jsonl:2: this is not valid JSON")
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_two_nodes_started_apart_make_one_run(tmp_path, base, pretrained, start):
+    """hydra-ecosystem/hydra#2070"""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    torchrun = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
+    # The default folder is named by the clock, and these two are an hour apart.
+    nodes = [
+        start(
+            f"{torchrun} --node-rank {node} {RECIPE} {base} {PLAIN} max_steps=2 batch_size=2 logger=wandb",
+            TZ=f"UTC+{node}",
+            **({"CUDA_VISIBLE_DEVICES": str(node)} if torch.accelerator.is_available() else {}),
+        )
+        for node in range(2)
+    ]
+    assert [node.wait(300) for node in nodes] == [0, 0], (tmp_path / "0.err").read_text()
+    (folder,) = (tmp_path / "outputs").iterdir()
+    assert_follows(Run(folder, "", None), reference.train(pretrained, 2))
+    assert len(list(tmp_path.rglob("*.wandb"))) == 1
+
+
+def test_torchrun_restarts_a_job_whose_rank_is_killed(tmp_path, base, pretrained, start):
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    job = start(
+        f"{torchrun} {RECIPE} {base} {PLAIN} max_steps=12 batch_size=2 save_every=2 resume=true output_dir=out"
+    )
+    wait_for_step(job, tmp_path / "out", 3)
+    next(rank for rank in job.children() if rank.environ()["RANK"] == "1").kill()
+    assert job.wait(300) == 0, (tmp_path / "0.err").read_text()
+    assert "Resuming after step" in (tmp_path / "0.err").read_text()
+    assert_follows(Run(tmp_path / "out", "", None), reference.train(pretrained, 12))

@@ -1,0 +1,155 @@
+"""The chunked loss against each model's own, and packed rows against separate ones."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import precisionwrap as pw
+from precisionwrap.world import connect
+from recipes import cross_entropy
+from recipes.data.batches import Collator
+from recipes.data.tokens import Tokens
+from recipes.errors import RecipeError
+from recipes.loss import ChunkedLoss, require_isolation
+
+VOCABULARY = 1000
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+CHUNKED = {
+    "llama": {},
+    "gpt2": {},
+    "phi": {},  # its head has a bias
+    "gemma2": {"head_dim": 16, "final_logit_softcapping": 2.0},
+    "granite": {"logits_scaling": 3.0},
+    "cohere": {"logit_scale": 0.3},
+    "mixtral": {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5},
+}
+
+
+@pytest.fixture(autouse=True)
+def narrow_slices(monkeypatch):
+    monkeypatch.setattr(cross_entropy, "LOGITS_AT_A_TIME", 1)  # which leaves the least width, 128
+
+
+@pytest.fixture
+def collate():
+    return Collator(0, connect(), 2)
+
+
+def build(kind, **changes):
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SHAPE | changes)).eval()
+
+
+def sequences(*lengths):
+    chance = np.random.RandomState(0)
+    return [Tokens(chance.randint(3, VOCABULARY, n), np.arange(n) >= 2) for n in lengths]
+
+
+def prepared(model, collate, policy="fp32"):
+    loss = ChunkedLoss(model)
+    wrapped = pw.wrap_model(model, policy)
+    return wrapped, loss, loss.calibrate(wrapped, collate)
+
+
+def assert_same_gradients(wrapped, reference):
+    grads = pw.full_grads(wrapped)
+    for name, param in reference.named_parameters():
+        torch.testing.assert_close(grads[name], param.grad.cpu(), atol=1e-5, rtol=1e-4, msg=name)
+
+
+def check_against_own_loss(model, collate):
+    reference = copy.deepcopy(model).to(collate.world.device)
+    wrapped, loss, chunked = prepared(model, collate)
+    batch = collate([[tokens] for tokens in sequences(20, 11)])
+    ours, theirs = loss(wrapped, batch), reference(**batch.inputs).loss
+    torch.testing.assert_close(ours, theirs)
+    ours.backward()
+    theirs.backward()
+    assert_same_gradients(wrapped, reference)
+    # Outside our forwards, the model is as it was.
+    torch.testing.assert_close(wrapped(**batch.inputs).logits, reference(**batch.inputs).logits)
+    return chunked
+
+
+@pytest.mark.parametrize("kind", CHUNKED)
+def test_loss_and_gradients_are_the_models_own(kind, collate):
+    assert check_against_own_loss(build(kind, **CHUNKED[kind]), collate)
+
+
+def test_a_model_that_does_more_to_its_logits_keeps_its_plain_loss(collate):
+    model = build("llama")
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.clamp(min=-1))
+    assert not check_against_own_loss(model, collate)
+
+
+def test_the_whole_logits_never_exist(collate):
+    class Widest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor):
+                self.elements = max(self.elements, result.numel())
+            return result
+
+    wrapped, loss, _ = prepared(build("llama"), collate)
+    batch = collate([[tokens] for tokens in sequences(*[40] * 8)])
+    with Widest() as widest:
+        loss(wrapped, batch).backward()
+    assert len(batch.targets) * 128 <= widest.elements < len(batch.targets) * VOCABULARY / 4
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 2**14)])
+def test_slicing_costs_no_precision_in_16_bits(dtype, scale):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(512, 32).to(dtype), (torch.randn(VOCABULARY, 32) / 4).to(dtype)
+    targets = torch.randint(VOCABULARY, (512,))
+
+    def gradients(loss, dtype):
+        inputs = [tensor.to(dtype, copy=True).requires_grad_() for tensor in (hidden, weight)]
+        return [grad.double() for grad in torch.autograd.grad(loss(*inputs).mean() * scale / 1024, inputs)]
+
+    exact = gradients(lambda h, w: F.cross_entropy(h @ w.T, targets), torch.float64)
+    plain = gradients(lambda h, w: F.cross_entropy((h @ w.T).float(), targets), dtype)
+    ours = gradients(
+        lambda h, w: cross_entropy.cross_entropy(h, w, None, targets, cross_entropy.Squash()), dtype
+    )
+    for truth, theirs, mine in zip(exact, plain, ours, strict=True):
+        assert (mine - truth).norm() < 1.5 * (theirs - truth).norm()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_packed_examples_do_not_see_each_other(kind, collate):
+    model, (a, b, c) = build(kind), sequences(9, 14, 6)
+    reference = copy.deepcopy(model).to(collate.world.device)
+    wrapped, loss, _ = prepared(model, collate)
+    require_isolation(wrapped, collate)
+    ours = loss(wrapped, packed := collate([[a, b], [c]]))
+    alone = [collate([[tokens]]) for tokens in (a, b, c)]
+    theirs = sum(reference(**batch.inputs).loss * batch.weight for batch in alone) / packed.weight
+    torch.testing.assert_close(ours, theirs)
+    ours.backward()
+    theirs.backward()
+    assert_same_gradients(wrapped, reference)
+
+
+@pytest.mark.parametrize("kind", ["mamba", "bloom"])
+def test_packing_is_refused_where_examples_would_leak(kind, collate):
+    with pytest.raises(RecipeError, match="pack=false"):
+        require_isolation(prepared(build(kind), collate)[0], collate)

@@ -1,0 +1,126 @@
+"""The recipes on real ranks. A group of ranks runs all its jobs once, and the tests read the results."""
+
+import pytest
+
+from tests.recipes import reference
+from tests.recipes.conftest import PAIRS, save_model, write_pairs
+from tests.recipes.reference import PLAIN, STEPS, assert_follows
+from tests.recipes.runs import assert_same_weights, run, run_all
+
+BACKENDS = ["ddp", "fsdp1", "fsdp2"]
+FSDPS = BACKENDS[1:]
+LAYOUTS = {
+    **{backend: f"backend={backend} batch_size=1 grad_accum=2" for backend in BACKENDS},
+    **{f"{b}-zero2": f"backend={b} backend.shard=zero2 batch_size=2 activations=recompute" for b in FSDPS},
+}
+UNEVEN = "policy=fp32 epochs=1 batch_size=11 max_seq_len=60"  # the last step has one row, for two ranks
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def untied(root):
+    return save_model(root / "untied")
+
+
+@pytest.fixture(scope="module")
+def both(ranks, root, base, untied):
+    experts = save_model(root / "mixtral", "mixtral", num_local_experts=2)
+    wide = save_model(root / "wide", hidden_size=64)  # torchao quantises tensors of 4,096 elements or more
+    write_pairs(root / "0.jsonl", PAIRS)
+    write_pairs(root / "1.jsonl", PAIRS[::-1])
+    jobs = {name: f"{PLAIN} {layout}" for name, layout in LAYOUTS.items()}
+    for backend in BACKENDS:
+        jobs[f"mixed-{backend}"] = f"backend={backend} max_steps=2 policy.clip.max_norm=null"
+        jobs[f"lora-{backend}"] = f"backend={backend} max_steps=3 policy.clip.max_norm=null save_every=2"
+        jobs[f"8bit-{backend}"] = f"backend={backend} max_steps=3 optimizer=adamw_8bit model.name={wide}"
+    for backend in FSDPS:
+        jobs[f"head-{backend}"] = f"{PLAIN} {LAYOUTS[backend]} model.name={untied} backend.units=[lm_head]"
+    jobs |= {
+        "4bit": f"max_steps=3 optimizer=adamw_4bit model.name={wide}",
+        "uneven": f"{UNEVEN} grad_accum=2",
+        "experts": f"max_steps=2 model.name={experts}",
+        "saved": f"{PLAIN} batch_size=2 save_every=2",
+        "lora-resumed": f"max_steps=3 policy.clip.max_norm=null resume={root}/lora-fsdp2/checkpoints/step-000002",
+        "other-data": f"dataset.path={root}/RANK.jsonl",
+        "one-lacks-data": f"dataset.path={root}/RANK.jsonl dataset.held_out_path={root}/RANKRANK.jsonl",
+    }
+    write_pairs(root / "00.jsonl", PAIRS)
+    return ranks(2)(run_all, root, {name: f"{base} {arguments}" for name, arguments in jobs.items()})
+
+
+@pytest.fixture(scope="module")
+def runs(both):
+    return both[0]
+
+
+@pytest.fixture(scope="module")
+def expected(pretrained):
+    return reference.train(pretrained, STEPS)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_two_ranks_follow_plain_torch_token_for_token(runs, expected, layout):
+    """huggingface/transformers#34242: rows have from 2 to 18 targets, so a mean of means is far off."""
+    assert_follows(runs[layout], expected)
+
+
+def test_only_rank_0_speaks(both):
+    assert "LlamaForCausalLM on fsdp2" in both[0]["fsdp2"].output
+    assert both[1]["fsdp2"].output.strip() == ""
+
+
+@pytest.mark.parametrize("kind", ["mixed", "lora"])
+def test_weights_read_into_shards_train_as_whole_ones_do(runs, kind):
+    for backend in FSDPS:
+        done = runs[f"{kind}-{backend}"]
+        assert "loads them whole" not in done.output
+        assert_same_weights(done, runs[f"{kind}-ddp"])
+        assert done.summary["held_out_loss_after"] < done.summary["held_out_loss_before"]
+    assert "dithered" in runs["mixed-fsdp2"].output
+
+
+def test_a_checkpoint_that_transformers_converts_is_loaded_whole(runs):
+    assert "each rank loads them whole" in runs["experts"].output
+    assert runs["experts"].summary["held_out_loss_after"] < runs["experts"].summary["held_out_loss_before"]
+
+
+@pytest.mark.parametrize("backend", FSDPS)
+def test_the_chunked_head_may_be_a_unit_of_its_own(runs, untied, backend):
+    assert_follows(runs[f"head-{backend}"], reference.train(untied, STEPS))
+
+
+def test_a_rank_with_no_row_left_changes_nothing(tmp_path, base, runs):
+    alone = run(tmp_path, f"{base} {UNEVEN} batch_size=44")
+    for key in ("loss", "grad_norm"):
+        assert runs["uneven"].column(key) == pytest.approx(alone.column(key), abs=1e-4)
+    assert len(alone.column("step")) == 2
+
+
+@pytest.mark.parametrize("name", [*(f"8bit-{backend}" for backend in BACKENDS), "4bit"])
+def test_torchaos_optimizers_learn(runs, name):
+    assert runs[name].summary["held_out_loss_after"] < runs[name].summary["held_out_loss_before"] - 0.3
+
+
+def test_one_process_resumes_what_two_saved(tmp_path, base, runs, expected):
+    checkpoint = runs["saved"].folder / "checkpoints" / "step-000002"
+    assert_follows(run(tmp_path, f"{base} {PLAIN} resume={checkpoint}"), expected)
+
+
+def test_sharded_adapters_resume_exactly(runs):
+    assert_same_weights(runs["lora-resumed"], runs["lora-fsdp2"])
+
+
+def test_one_ranks_mistake_ends_all(both):
+    for runs in both:
+        assert "Ranks 0 and 1 differ in the data" in runs["other-data"].error
+        assert "11.jsonl: there is no such file" in runs["one-lacks-data"].error
+
+
+def test_hybrid_sharding(ranks, tmp_path, base, expected):
+    jobs = {backend: f"{base} {PLAIN} backend={backend} replicas=2 batch_size=1" for backend in FSDPS}
+    for done in ranks(4)(run_all, tmp_path, jobs)[0].values():
+        assert_follows(done, expected)

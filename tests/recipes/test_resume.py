@@ -1,0 +1,118 @@
+"""Saving, retention, SIGTERM, SIGKILL, and what a resumed run refuses."""
+
+import os
+import shutil
+import signal
+
+import filelock
+import pytest
+
+from recipes.log import Log
+from scripts.kill_trials import run_trials
+from tests.recipes.conftest import PAIRS, write_pairs
+from tests.recipes.runs import assert_same_weights, run
+
+
+@pytest.fixture(scope="module")
+def six(base):
+    return f"{base} +model.config.attention_dropout=0.2 max_steps=6 save_every=2 sample_tokens=0"
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, six):
+    return run(tmp_path_factory.mktemp("unbroken"), six)
+
+
+@pytest.fixture
+def finished(tmp_path, unbroken):
+    return shutil.copytree(unbroken.folder, tmp_path / "run")
+
+
+def test_only_the_newest_checkpoints_are_kept(tmp_path, six, unbroken):
+    assert unbroken.checkpoints == ["step-000004", "step-000006"]
+    every = run(tmp_path, f"{six} save_every=4 keep_checkpoints=null max_steps=9")
+    assert every.checkpoints == ["step-000004", "step-000008", "step-000009"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [("full_finetune", "pack=true max_seq_len=64"), ("lora_finetune", "lora.dropout=0.1")],
+)
+def test_sigterm_saves_and_the_run_goes_on_exactly(tmp_path, six, monkeypatch, recipe, settings):
+    arguments = f"{six} {settings} save_every=null"
+    whole, log_step = run(tmp_path / "whole", arguments, recipe), Log.step
+
+    def signal_after_two(log, metrics):
+        log_step(log, metrics)
+        if metrics["step"] == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(Log, "step", signal_after_two)
+    stopped = run(tmp_path / "run", arguments, recipe)
+    assert (stopped.error, stopped.checkpoints) == (143, ["step-000003"])
+    resumed = run(tmp_path / "run", f"{arguments} resume=true", recipe)
+    assert_same_weights(resumed, whole)
+    assert resumed.column("loss") == whole.column("loss") and resumed.summary == whole.summary
+
+
+def test_a_kill_at_any_moment_resumes_to_the_same_weights(tmp_path):
+    trials = run_trials(tmp_path, 3, [])
+    assert all(trial.same for trial in trials)
+
+
+def test_a_path_resumes_into_another_folder_with_its_history(tmp_path, six, unbroken):
+    resumed = run(tmp_path, f"{six} resume={unbroken.folder / 'checkpoints' / 'step-000004'}")
+    assert "Resuming after step 4" in resumed.output
+    assert_same_weights(resumed, unbroken)
+    assert resumed.column("loss") == unbroken.column("loss")
+
+
+def test_steps_after_the_checkpoint_and_a_torn_line_are_logged_once(finished, six, unbroken):
+    shutil.rmtree(finished / "checkpoints" / "step-000006")
+    with (finished / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "lo')
+    assert run(finished, f"{six} resume=true").column("loss") == unbroken.column("loss")
+
+
+def test_the_command_line_outranks_the_checkpoint(tmp_path, six, unbroken):
+    changed = run(
+        tmp_path, f"{six} resume={unbroken.folder}/checkpoints/step-000004 optimizer.weight_decay=9"
+    )
+    assert "optimizer.weight_decay was 0.01, and is now 9" in changed.output
+    name = "model.embed_tokens.weight"
+    assert changed.weights[name].norm() < 0.995 * unbroken.weights[name].norm()
+
+
+def test_a_stalled_run_goes_on_under_another_policy(tmp_path, six):
+    assert run(tmp_path, f"{six} policy=bf16_pure max_steps=2").error is None
+    assert run(tmp_path, f"{six} policy=fp32_master resume=true").column("step") == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "Continue with resume=true"),
+        ("resume=run/checkpoints/step-000004", "Move the others away"),
+        ("resume=true dataset.path=edited.jsonl", "the data has changed"),
+        ("resume=true seed=1", "seed has changed"),
+        ("resume=true max_steps=5", "past the end"),
+    ],
+)
+def test_a_refused_run_leaves_the_old_one_as_it_was(tmp_path, finished, six, arguments, message):
+    def contents():
+        return {path: path.read_bytes() for path in finished.rglob("[!.]*") if path.is_file()}
+
+    write_pairs(tmp_path / "edited.jsonl", [*PAIRS[:-1], ("Count to 1", "one")])
+    before = contents()
+    assert message in run(finished, f"{six} {arguments}").error
+    assert contents() == before
+
+
+def test_a_model_is_not_overwritten_either(finished, six):
+    shutil.rmtree(finished / "checkpoints")
+    assert "finished run's model" in run(finished, six).error
+
+
+def test_two_jobs_cannot_share_a_folder(finished, six):
+    with filelock.FileLock(finished / ".lock"):
+        assert "Another job" in run(finished, f"{six} resume=true").error
