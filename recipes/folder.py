@@ -84,10 +84,9 @@ class RunFolder:
         if own and own[-1].resolve() == start:
             return start
         if own:
-            way_out = "Move the others away" if start else "Continue with resume=true"
             raise RecipeError(
                 f"{self.path} holds checkpoints up to {own[-1].name}, which this run would overwrite. "
-                f"{way_out}, or give another output_dir."
+                "Continue from the newest with resume=true, move them away, or give another output_dir."
             )
         if (self.path / "model").exists():
             raise RecipeError(

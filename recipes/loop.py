@@ -32,7 +32,7 @@ class Loop:
         self._signalled = False  # on this rank
 
     def run(self) -> None:
-        job, config, log = self.job, self.job.config, self.job.log
+        job, config, log, data = self.job, self.job.config, self.job.log, self.job.data.train
         log.say(f"\n{(table := pw.describe(self.model))}\n")
         self._probe()
         now, run_id = progress.resume(job, self.model, self.optimizer)
@@ -48,11 +48,9 @@ class Loop:
             while now.step < steps:
                 start, now.position = now.position, min(now.position + config.global_batch, end)
                 now.step += 1
-                rows = [
-                    job.data.train[i] for i in stream(len(job.data.train), config.seed, start, now.position)
-                ]
+                rows = [data[index] for index in stream(len(data), config.seed, start, now.position)]
                 metrics, stop = self.step(rows, now.step, steps)
-                metrics["epoch"] = now.position / len(job.data.train)
+                metrics["epoch"] = now.position / len(data)
                 # After SIGTERM the seconds are counted, and the save needs them.
                 if not stop and _due(now.step, config.eval_every) and len(job.data.held_out):
                     metrics["held_out_loss"] = self._held_out(f"after step {now.step}")
@@ -96,12 +94,8 @@ class Loop:
         optimizer.zero_grad()
 
         # One collective and one read carry all that the ranks have to tell each other.
-        news = [
-            loss,
-            loss.new_full((), self._signalled),
-            loss.new_full((), peak_memory(world.device) / 2**30),
-        ]
-        losses, stops, peaks = world.stack(torch.stack(news)).T.tolist()
+        told = [loss.new_full((), value) for value in (self._signalled, peak_memory(world.device) / 2**30)]
+        losses, stops, peaks = world.stack(torch.stack([loss, *told])).T.tolist()
         last = optimizer.last_step
         metrics = {
             "step": step,

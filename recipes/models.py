@@ -1,6 +1,7 @@
 """The Hugging Face model, ready for `wrap_model`: whole, or empty for a sharded backend to fill."""
 
 import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from precisionwrap.errors import PolicyError, some
-from precisionwrap.weight_files import find_stored
+from precisionwrap.weight_files import Stored, find_stored
 from recipes.config import Config, ModelConfig
 from recipes.errors import RecipeError, explained
 from recipes.hub import fetching, require_reachable, weight_folder
@@ -21,18 +22,12 @@ def load_model(job: Job) -> tuple[Any, Path | None]:
     Weights keep the checkpoint's own dtype: dither must see that they arrived in 16 bits.
     """
     config, name = job.config, job.config.model.name
-    model = weights = None
     torch.manual_seed(config.seed)
     with job.world.together():
         description = describe_model(config.model)
-        if name is not None and config.backend.name in ("fsdp1", "fsdp2"):
-            model, weights = _for_shards(config.model, name, description)
-            if model is None:
-                job.log.say(f"transformers must convert {name}'s weights, so each rank loads them whole.")
-        if model is None:
-            model = (
-                build(config.model, description) if name is None else _whole(config.model, name, description)
-            )
+        model, weights = (
+            (build(config.model, description), None) if name is None else _load(job, name, description)
+        )
         _check_fit(job, model)
         _tune(model, config, job.world.device)
     return model, weights
@@ -75,39 +70,39 @@ def build_empty(config: ModelConfig, description: Any) -> Any:
         return build(config, description)
 
 
-def _for_shards(config: ModelConfig, name: str, description: Any) -> tuple[Any, Path | None]:
-    """An empty model and its files, if they hold each of its parameters as it stands."""
+def _load(job: Job, name: str, description: Any) -> tuple[Any, Path | None]:
     from transformers import GenerationConfig
 
+    model = build_empty(job.config.model, description)
     with fetching(name):
         folder = weight_folder(name)
-    if folder is None or getattr(description, "quantization_config", None):
-        return None, None
-    model = build_empty(config, description)
-    try:
-        stored = find_stored(folder, model)
-    except PolicyError:  # if the files are at fault, from_pretrained will say so
-        return None, None
-    if any(key not in stored for key, _ in model.named_parameters()):
-        return None, None
-    with contextlib.suppress(OSError):  # many models have none
-        model.generation_config = GenerationConfig.from_pretrained(name)
-    return model, folder
+    stored: dict[str, Stored] = {}
+    if folder is not None and not getattr(description, "quantization_config", None):
+        with contextlib.suppress(PolicyError):  # if the files are at fault, from_pretrained will say so
+            stored = find_stored(folder, model)
+    if job.config.backend.name in ("fsdp1", "fsdp2"):
+        if all(key in stored for key, _ in model.named_parameters()):
+            with contextlib.suppress(OSError):  # many models have none
+                model.generation_config = GenerationConfig.from_pretrained(name)
+            return model, folder
+        job.log.say(f"transformers must convert {name}'s weights, so each rank loads them whole.")
+    # "auto" believes config.json, which does not always agree with the files.
+    dtype = max(stored.values(), key=lambda entry: math.prod(entry.shape)).dtype if stored else "auto"
+    return _load_whole(job.config.model, name, description, dtype), None
 
 
-def _whole(config: ModelConfig, name: str, description: Any) -> Any:
+def _load_whole(config: ModelConfig, name: str, description: Any, dtype: torch.dtype | str) -> Any:
     from transformers import AutoModelForCausalLM
 
-    build_empty(config, description)  # so that a bad setting is not blamed on the files, or found after them
     with fetching(name):
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
             config=description,
-            dtype="auto",
+            dtype=dtype,
             attn_implementation=config.attention,
-            use_kernels=False,  # as for an empty model: no backend should run other code than the rest
+            use_kernels=False,  # as for an empty model, so that every backend runs the same code
             output_loading_info=True,
-            ignore_mismatched_sizes=True,
+            ignore_mismatched_sizes=True,  # they are refused below, in fewer words
         )
     if lacking := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise RecipeError(

@@ -68,8 +68,7 @@ def resume(job: Job, model: nn.Module, optimizer: Optimizer) -> tuple[Progress, 
     if changed := [key for key, value in job.data.identity.items() if extra["data"].get(key) != value]:
         raise RecipeError(
             f"Since {path} was saved, {changed[0]} has changed, so its place in the data means nothing. "
-            "Put that back; or start a new run from its weights, with `python -m precisionwrap export` "
-            "and model.name."
+            "Put that back, or finish the run and start a new one with its model as model.name."
         )
     progress = Progress(**extra["progress"])
     if last_position(job, progress) < progress.position:

@@ -18,7 +18,7 @@ from tests.recipes.runs import ROOT, Run, run
 
 pytestmark = pytest.mark.skipif(torch.accelerator.device_count() == 1, reason="needs two devices, or none")
 
-RECIPE = "-m recipes.full_finetune"
+RECIPE, TORCHRUN = "-m recipes.full_finetune", "-m torch.distributed.run"
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_two_nodes_started_apart_make_one_run(tmp_path, base, pretrained, start)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    torchrun = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
+    torchrun = f"{TORCHRUN} --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
     # The default folder is named by the clock, and these two are an hour apart.
     nodes = [
         start(
@@ -87,10 +87,11 @@ def test_two_nodes_started_apart_make_one_run(tmp_path, base, pretrained, start)
 
 
 def test_torchrun_restarts_a_job_whose_rank_is_killed(tmp_path, base, pretrained, start):
-    torchrun = "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    job = start(
-        f"{torchrun} {RECIPE} {base} {PLAIN} max_steps=12 batch_size=2 save_every=2 resume=true output_dir=out"
+    torchrun = (
+        f"{TORCHRUN} --nproc-per-node 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     )
+    settings = "max_steps=12 batch_size=2 save_every=2 resume=true output_dir=out"
+    job = start(f"{torchrun} {RECIPE} {base} {PLAIN} {settings}")
     wait_for_step(job, tmp_path / "out", 3)
     next(rank for rank in job.children() if rank.environ()["RANK"] == "1").kill()
     assert job.wait(300) == 0, (tmp_path / "0.err").read_text()

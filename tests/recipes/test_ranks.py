@@ -1,7 +1,11 @@
 """The recipes on real ranks. A group of ranks runs all its jobs once, and the tests read the results."""
 
-import pytest
+from unittest import mock
 
+import pytest
+import torch
+
+import precisionwrap as pw
 from tests.recipes import reference
 from tests.recipes.conftest import PAIRS, save_model, write_pairs
 from tests.recipes.reference import PLAIN, STEPS, assert_follows
@@ -29,15 +33,17 @@ def untied(root):
 @pytest.fixture(scope="module")
 def both(ranks, root, base, untied):
     experts = save_model(root / "mixtral", "mixtral", num_local_experts=2)
-    wide = save_model(root / "wide", hidden_size=64)  # torchao quantises tensors of 4,096 elements or more
+    wide = save_model(
+        root / "wide", hidden_size=64, intermediate_size=128
+    )  # torchao quantises tensors of 4,096 elements or more
     write_pairs(root / "0.jsonl", PAIRS)
     write_pairs(root / "1.jsonl", PAIRS[::-1])
     jobs = {name: f"{PLAIN} {layout}" for name, layout in LAYOUTS.items()}
     for backend in BACKENDS:
         jobs[f"mixed-{backend}"] = f"backend={backend} max_steps=2 policy.clip.max_norm=null"
         jobs[f"lora-{backend}"] = f"backend={backend} max_steps=3 policy.clip.max_norm=null save_every=2"
-        jobs[f"8bit-{backend}"] = f"backend={backend} max_steps=3 optimizer=adamw_8bit model.name={wide}"
     for backend in FSDPS:
+        jobs[f"8bit-{backend}"] = f"backend={backend} max_steps=3 optimizer=adamw_8bit model.name={wide}"
         jobs[f"head-{backend}"] = f"{PLAIN} {LAYOUTS[backend]} model.name={untied} backend.units=[lm_head]"
     jobs |= {
         "4bit": f"max_steps=3 optimizer=adamw_4bit model.name={wide}",
@@ -49,7 +55,14 @@ def both(ranks, root, base, untied):
         "one-lacks-data": f"dataset.path={root}/RANK.jsonl dataset.held_out_path={root}/RANKRANK.jsonl",
     }
     write_pairs(root / "00.jsonl", PAIRS)
-    return ranks(2)(run_all, root, {name: f"{base} {arguments}" for name, arguments in jobs.items()})
+    return ranks(2)(
+        run_all,
+        root,
+        {
+            name: f"{base} sample_tokens={2 * name.startswith(('mixed', 'lora'))} {arguments}"
+            for name, arguments in jobs.items()
+        },
+    )
 
 
 @pytest.fixture(scope="module")
@@ -100,9 +113,40 @@ def test_a_rank_with_no_row_left_changes_nothing(tmp_path, base, runs):
     assert len(alone.column("step")) == 2
 
 
-@pytest.mark.parametrize("name", [*(f"8bit-{backend}" for backend in BACKENDS), "4bit"])
+@pytest.mark.parametrize("name", [*(f"8bit-{backend}" for backend in FSDPS), "4bit"])
 def test_torchaos_optimizers_learn(runs, name):
     assert runs[name].summary["held_out_loss_after"] < runs[name].summary["held_out_loss_before"] - 0.3
+
+
+def watch_wrapping(root, arguments):
+    """Whether the model reached wrap_model empty, and this rank's weights at the end."""
+    seen, wrap_model = [], pw.wrap_model
+
+    def watched(model, *args, **kwargs):
+        seen.append(all(param.is_meta for param in model.parameters()))
+        seen.append(wrap_model(model, *args, **kwargs))
+        return seen[-1]
+
+    with mock.patch.object(pw, "wrap_model", watched):
+        assert run_all(root, {"run": arguments})["run"].error is None
+    return seen[0], None if seen[0] else [param.detach().cpu() for param in seen[1].parameters()]
+
+
+@pytest.mark.parametrize("backend", FSDPS)
+def test_no_rank_loads_a_sharded_model_whole(ranks, tmp_path, base, backend):
+    for empty, _ in ranks(2)(
+        watch_wrapping, tmp_path, f"{base} backend={backend} max_steps=1 sample_tokens=0"
+    ):
+        assert empty
+
+
+@pytest.mark.parametrize("optimizer", ["adamw_8bit", "adamw_4bit"])
+def test_torchaos_optimizers_keep_replicas_identical(ranks, tmp_path, data, optimizer):
+    arguments = (
+        f"model=tiny dataset.path={data} backend=ddp max_steps=2 sample_tokens=0 optimizer={optimizer}"
+    )
+    (_, first), (_, second) = ranks(2)(watch_wrapping, tmp_path, arguments)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 def test_one_process_resumes_what_two_saved(tmp_path, base, runs, expected):
@@ -123,4 +167,5 @@ def test_one_ranks_mistake_ends_all(both):
 def test_hybrid_sharding(ranks, tmp_path, base, expected):
     jobs = {backend: f"{base} {PLAIN} backend={backend} replicas=2 batch_size=1" for backend in FSDPS}
     for done in ranks(4)(run_all, tmp_path, jobs)[0].values():
+        assert "mesh 2 x 2" in done.output
         assert_follows(done, expected)

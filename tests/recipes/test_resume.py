@@ -6,6 +6,7 @@ import signal
 
 import filelock
 import pytest
+import torch
 
 from recipes.log import Log
 from scripts.kill_trials import run_trials
@@ -36,7 +37,10 @@ def test_only_the_newest_checkpoints_are_kept(tmp_path, six, unbroken):
 
 @pytest.mark.parametrize(
     ("recipe", "settings"),
-    [("full_finetune", "pack=true max_seq_len=64"), ("lora_finetune", "lora.dropout=0.1")],
+    [
+        ("full_finetune", "pack=true max_seq_len=64"),
+        ("lora_finetune", "lora.dropout=0.1"),
+    ],
 )
 def test_sigterm_saves_and_the_run_goes_on_exactly(tmp_path, six, monkeypatch, recipe, settings):
     arguments = f"{six} {settings} save_every=null"
@@ -53,6 +57,13 @@ def test_sigterm_saves_and_the_run_goes_on_exactly(tmp_path, six, monkeypatch, r
     resumed = run(tmp_path / "run", f"{arguments} resume=true", recipe)
     assert_same_weights(resumed, whole)
     assert resumed.column("loss") == whole.column("loss") and resumed.summary == whole.summary
+
+
+@torch.compiler.set_stance("force_eager")  # torchao would compile its step for each shape
+def test_torchaos_moments_resume_to_within_their_own_rounding(tmp_path, six):
+    whole = run(tmp_path / "whole", arguments := f"{six} optimizer=adamw_8bit schedule=constant")
+    resumed = run(tmp_path / "resumed", f"{arguments} resume={whole.folder}/checkpoints/step-000004")
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=1e-3)  # a step is 3e-3
 
 
 def test_a_kill_at_any_moment_resumes_to_the_same_weights(tmp_path):
@@ -91,8 +102,8 @@ def test_a_stalled_run_goes_on_under_another_policy(tmp_path, six):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("", "Continue with resume=true"),
-        ("resume=run/checkpoints/step-000004", "Move the others away"),
+        ("", "up to step-000006"),
+        ("resume=run/checkpoints/step-000004", "up to step-000006"),
         ("resume=true dataset.path=edited.jsonl", "the data has changed"),
         ("resume=true seed=1", "seed has changed"),
         ("resume=true max_steps=5", "past the end"),

@@ -122,6 +122,12 @@ def test_lost_updates_are_logged_and_the_cure_is_named(tmp_path, base):
     assert master.column("lost_updates")[0] < 0.1 and "little is learnt" not in master.output
 
 
+def test_weights_arrive_in_the_files_dtype_whatever_the_config_says(tmp_path, base):
+    config = save_model(tmp_path / "model") / "config.json"
+    config.write_text(config.read_text().replace("bfloat16", "float32"))
+    assert "dithered" in run(tmp_path / "out", f"{base} max_steps=1 model.name={config.parent}").output
+
+
 def test_a_skipped_step_is_valid_json(tmp_path, base):
     done = run(tmp_path, f"{base} max_steps=2 policy=fp16_master policy.loss_scale.init=1e12")
     assert done.column("skipped") == [True, True] and done.column("grad_norm") == [None, None]
