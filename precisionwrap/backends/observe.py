@@ -149,7 +149,7 @@ def _fsdp2_weights(module: nn.Module) -> Iterator[tuple[nn.Module, str, Piece]]:
         return
     for group in module._get_fsdp_state()._fsdp_param_groups:
         for entry in group.fsdp_params:
-            piece, policy = piece_of(entry.sharded_param), group.mp_policy
+            piece, policy = piece_of(entry.sharded_param), entry.mp_policy
             piece.compute, piece.reduce = policy.param_dtype, policy.reduce_dtype or policy.param_dtype
             yield entry._module_info.module, entry._module_info.param_name, piece
 
