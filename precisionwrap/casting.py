@@ -1,8 +1,8 @@
 """Casts at module boundaries: inputs of leaves, and entry to and exit from kept modules."""
 
-import functools
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -31,16 +31,23 @@ def install_casts(plan: Plan, policy: Policy, device: torch.device) -> None:
             _returns={"caller": "caller", "compute": policy.compute_dtype, "fp32": None}[returns],
             _autocast_device=device.type if policy.autocast else None,
         )
-    wrap_kept(plan.kept)
+        _wrap_forward(module)
     for unit in plan.units[:-1]:
         unit.module.register_forward_pre_hook(_alias_inputs, with_kwargs=True)
 
 
-def wrap_kept(kept: Iterable[nn.Module]) -> None:
-    """Also run before each forward: transformers assigns a norm's `forward` anew on every change of mode."""
+def rewrap_kept(kept: Iterable[nn.Module]) -> None:
+    """transformers gives a norm another method for its `forward` on every change of mode.
+
+    Anything but a method is taken to be a wrapper that still calls ours.
+    """
     for module in kept:
-        if getattr(module.forward, "func", None) is not _kept_forward:
-            module.forward = functools.partial(_kept_forward, module, module.forward)
+        if isinstance(module.forward, MethodType) and module.forward.__func__ is not _kept_forward:
+            _wrap_forward(module)
+
+
+def _wrap_forward(module: nn.Module) -> None:
+    vars(module).update(_own_forward=module.forward, forward=MethodType(_kept_forward, module))
 
 
 def _cast_inputs(leaf: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs | None:
@@ -53,7 +60,7 @@ def _cast_inputs(leaf: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     return cast_floats((args, kwargs), weight.dtype)
 
 
-def _kept_forward(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _kept_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Not two hooks: they would have to store the caller's dtype, which compiled checkpointing forbids."""
     dtype = module._returns
     if isinstance(dtype, str):
@@ -61,10 +68,10 @@ def _kept_forward(module: Any, forward: Callable[..., Any], /, *args: Any, **kwa
         dtype = floats[0].dtype if floats else None
     args, kwargs = cast_floats((args, kwargs), torch.float32)
     if module._autocast_device is None:
-        output = forward(*args, **kwargs)
+        output = module._own_forward(*args, **kwargs)
     else:
         with torch.autocast(module._autocast_device, enabled=False):
-            output = forward(*args, **kwargs)
+            output = module._own_forward(*args, **kwargs)
     return output if dtype is None else cast_floats(output, dtype)
 
 

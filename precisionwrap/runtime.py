@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from precisionwrap import registry, torch_private
 from precisionwrap.accumulate import Accumulator
 from precisionwrap.backends import Backend
-from precisionwrap.casting import cast_floats, explain_mismatch, wrap_kept
+from precisionwrap.casting import cast_floats, explain_mismatch, rewrap_kept
 from precisionwrap.errors import PolicyError, some
 from precisionwrap.nested import tensors_in
 from precisionwrap.optim.scale import LossScaler, running_scale
@@ -39,7 +39,7 @@ class Runtime:
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call the model, or its `generate`, under the policy."""
         policy, training = self.policy, torch.is_grad_enabled()
-        wrap_kept(self.plan.kept)
+        rewrap_kept(self.plan.kept)
         if training:
             self._check_frozen()
             self._syncs = self.wants_sync or self.accumulator.needs_every_sync

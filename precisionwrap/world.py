@@ -71,6 +71,8 @@ def _portable(error: Exception | None) -> Exception | None:
 
 def connect(mesh: DeviceMesh | None = None) -> World:
     """Use the existing process group, or start the one that a launcher's variables describe."""
+    if mesh is not None and not (isinstance(mesh, DeviceMesh) and mesh.ndim <= 2):
+        raise PolicyError(f"mesh is {mesh!r}. Pass a 1-D or a (replicate, shard) DeviceMesh.")
     device = _local_device(mesh)
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
@@ -105,8 +107,6 @@ def _local_device(mesh: DeviceMesh | None) -> torch.device:
 
 
 def _group_of(mesh: DeviceMesh) -> dist.ProcessGroup | None:
-    if mesh.ndim > 2:
-        raise PolicyError(f"mesh has {mesh.ndim} dimensions. Pass a 1-D or a (replicate, shard) mesh.")
     if mesh.ndim == 1:
         return mesh.get_group()
     return dist.group.WORLD if mesh.size() == dist.get_world_size() else torch_private.flat_group(mesh)

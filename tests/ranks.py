@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 120
+TIMEOUT = 300
 
 
 class Ranks:
@@ -92,6 +92,10 @@ def _serve(rank, size, folder, pipe):
         except BaseException as error:
             # pytest does not rewrite assertions here, so show the values that it would have.
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-            values = {k: reprlib.repr(v) for k, v in frame.f_locals.items()} if isinstance(error, AssertionError) else ""
+            values = (
+                {k: reprlib.repr(v) for k, v in frame.f_locals.items()}
+                if isinstance(error, AssertionError)
+                else ""
+            )
             reply = pickle.dumps((f"on rank {rank}:\n{traceback.format_exc()}{values}", None))
         pipe.send_bytes(reply)

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 
 from precisionwrap.backends.sharded import ShardedBackend
+from precisionwrap.nested import map_tensors
 from precisionwrap.plan import TensorPlan, Unit
 from precisionwrap.shard import Shard
 
@@ -71,3 +73,13 @@ class Fsdp2(ShardedBackend):
 
 def _local(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def _run_locally(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    args, kwargs = map_tensors(_local, (args, kwargs))
+    operator(*args, **kwargs)
+
+
+# DTensor has rules for fused Adam, but none for fused SGD, which is just as elementwise.
+for _operator in (torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_sgd_.tensor_lr):
+    DTensor._op_dispatcher._custom_op_handlers.setdefault(_operator, _run_locally)

@@ -45,7 +45,10 @@ def measure(runtimes: Sequence[Runtime], held: Collection[Shard], norm_type: flo
     # In fp64 no finite gradient overflows, and how it is sharded no longer shows in the fp32 result.
     dtype = _widest(world.device)
     fuse = any(has_update_rule(runtime.policy) for runtime in runtimes)
-    norms = dict(zip(grads, _norms(list(grads.values()), norm_type, dtype, fuse), strict=True))
+    norms: dict[Shard, Tensor] = {}
+    for storage in dict.fromkeys(grad.dtype for grad in grads.values()):  # a foreach kernel takes one dtype
+        alike = {shard: grad for shard, grad in grads.items() if grad.dtype == storage}
+        norms.update(zip(alike, _norms(list(alike.values()), norm_type, dtype, fuse), strict=True))
     zero = torch.zeros((), dtype=dtype, device=world.device)
     every = torch.stack([*(norms.get(shard, zero) for shard in shards), zero / 0])
     owned = torch.stack([zero, *(norm for shard, norm in norms.items() if shard.owner)])
@@ -62,8 +65,6 @@ def measure(runtimes: Sequence[Runtime], held: Collection[Shard], norm_type: flo
 
 
 def _norms(grads: list[Tensor], norm_type: float, dtype: torch.dtype, fuse: bool) -> Sequence[Tensor]:
-    if not grads:
-        return []
     if norm_type == math.inf:
         return [torch.stack(grad.aminmax()).abs().max().to(dtype) for grad in grads]
     if norm_type != 2 or dtype != torch.float64:

@@ -77,6 +77,8 @@ class WrappedOptimizer(Optimizer):
                         "Make them agree, or wrap an optimizer for each model."
                     )
         self._held()
+        for inner in optimizers:
+            stock.adapt(inner)
         for runtime in runtimes:
             runtime.scaler = runtimes[0].scaler
 

@@ -1,5 +1,6 @@
 """Contract 14: the same run, after any move."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -34,20 +35,31 @@ TWEAKS = {"fp8": {"float8": {"emulate": True}}, "fp16_master": {"loss_scale": {"
 
 def everything(model, optimizer):
     """Whole weights, hidden bits and optimizer state, whatever the layout."""
-    runtime, whole = runtime_of(model), pw.full_state_dict(model)
+    runtime, mine = runtime_of(model), []
     for shard in runtime.shards():
-        state = optimizer.state.get(shard.param, {})
-        pieces = {"hidden": shard.hidden} if shard.hidden is not None else {}
-        pieces |= {key: shard.flat(value) for key, value in state.items() if key in ("exp_avg", "exp_avg_sq")}
-        facts = ({key: piece.dtype for key, piece in pieces.items()}, float(state.get("step", 0)))
-        dtypes, count = max(
-            runtime.world.gather(facts), key=lambda fact: fact[1]
-        )  # an empty shard may have none
-        whole[f"{shard.name}:step"] = torch.tensor(count)
-        for key in sorted(dtypes):
-            piece = pieces.get(key, torch.empty(0, dtype=dtypes[key], device=shard.local.device))
-            whole[f"{shard.name}:{key}"] = shard.gather(piece, runtime.world).cpu()
-    return whole
+        if shard.owner and shard.start < shard.stop:
+            state = optimizer.state.get(shard.param, {})
+            pieces = {
+                "": shard.local,
+                ":hidden": shard.hidden,
+                ":step": torch.tensor(float(state.get("step", 0))),
+            }
+            pieces |= {f":{key}": shard.flat(state[key]) for key in ("exp_avg", "exp_avg_sq") if key in state}
+            mine += [
+                (shard.name + key, shard.shape, piece.cpu().clone())
+                for key, piece in pieces.items()
+                if piece is not None
+            ]
+    mine += [
+        (name, buffer.shape, buffer.cpu().flatten()) for name, buffer in model.named_buffers() if rank() == 0
+    ]
+    parts = {}
+    for name, shape, piece in itertools.chain(*runtime.world.gather(mine)):
+        parts.setdefault((name, shape), []).append(piece)
+    return {
+        name: pieces[0] if name.endswith(":step") else torch.cat(pieces).view(shape)
+        for (name, shape), pieces in parts.items()
+    }
 
 
 @on_ranks(policy=preset_names())

@@ -208,7 +208,8 @@ def test_torchaos_optimizers_keep_replicas_identical(backend, name, tmp_path):
         pw.save_checkpoint(tmp_path / "saved", model, optimizer)
         resumed = build()
         pw.load_checkpoint(tmp_path / "saved", *resumed)
-        assert distance(run(*resumed), run(model, optimizer)) < 1e-3
+        # Quantised twice, so close but not equal. Fresh moments would differ by the rate, 1e-3.
+        assert (run(*resumed)["weight"] - run(model, optimizer)["weight"]).abs().float().mean() < 2e-4
     assert WIDE.loss(model, rank()).item() < before
     if backend == "ddp":
         assert torch.equal(*gathered(runtime_of(model).shards()[0].local.cpu()))
