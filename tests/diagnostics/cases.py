@@ -102,8 +102,8 @@ def policy_rounding(planted: bool) -> nn.Module:
 @case("stalled-compute-weights", "layers.0.fc.weight", "of the distance")
 def masters_from_a_bf16_checkpoint(planted: bool) -> nn.Module:
     model = Net().bfloat16().float() if planted else Net()
-    # So low a rate that hardly a sample crosses over in either twin: only where they start tells them apart.
-    return train(model, adamw(model, 2e-8), autocast=torch.bfloat16)
+    model.head.reset_parameters()  # a new head is not stalled, and must not hide the layers that are
+    return train(model, adamw(model, 6e-7), autocast=torch.bfloat16)
 
 
 @case("stalled-compute-weights", "stem.weight")
