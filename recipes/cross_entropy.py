@@ -13,7 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# An accelerator needs large slices to hide its launches. On a CPU, they only cost memory.
 LOGITS_AT_A_TIME = 2**24
+CPU_LOGITS_AT_A_TIME = 2**21
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ def _slices(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, squash: Squash
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """Rows of the head, their fp32 logits, each target's column in them, and whether it is there at all."""
-    width = max(1, LOGITS_AT_A_TIME // len(hidden) // 128) * 128
+    budget = CPU_LOGITS_AT_A_TIME if hidden.is_cpu else LOGITS_AT_A_TIME
+    width = max(1, budget // len(hidden) // 128) * 128
     for start in range(0, len(weight), width):
         rows = slice(start, start + width)
         logits = F.linear(hidden, weight[rows], None if bias is None else bias[rows]).float()

@@ -112,6 +112,7 @@ def trainer(overrides: list[str]) -> Result:
             lr_scheduler_type=config.schedule,
             optim="adamw_torch_fused",
             bf16=config.policy.autocast is not None,
+            gradient_checkpointing=config.activations == "recompute",
             use_cpu=not torch.accelerator.is_available(),
             train_sampling_strategy="sequential",
             remove_unused_columns=False,
@@ -165,6 +166,7 @@ def memory(job: list[str], args: argparse.Namespace) -> None:
             reply = "\n".join(text for record in records[at : at + 50] for text in record.values())
             print(json.dumps({"question": "Go on.", "answer": reply}), file=file, flush=True)
         job = [*job, f"dataset.path={file.name}", "max_seq_len=2048", "batch_size=1", "max_steps=3"]
+        job.append(f"activations={args.activations}")
         peer = run(trainer, *job, "policy=bf16_autocast").peak_gib
         print(
             f"| run | peak, GiB | less than Trainer |\n|---|---|---|\n| Trainer, bf16=True | {peer:.2f} | |"
@@ -191,6 +193,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--activations", choices=["keep", "recompute"], default="keep", help="for memory")
     args = parser.parse_args()
     for name in args.parts:
         parts[name]([f"model.name={args.model}", f"dataset.path={args.data}"], args)

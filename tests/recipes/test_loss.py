@@ -43,7 +43,8 @@ CHUNKED = {
 
 @pytest.fixture(autouse=True)
 def narrow_slices(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "LOGITS_AT_A_TIME", 1)  # which leaves the least width, 128
+    for budget in ("LOGITS_AT_A_TIME", "CPU_LOGITS_AT_A_TIME"):
+        monkeypatch.setattr(cross_entropy, budget, 1)  # which leaves the least width, 128
 
 
 @pytest.fixture
