@@ -18,7 +18,7 @@ def export_model(job: Job, model: Any) -> None:
     path, world = job.folder.path / "model", job.world
     with ExitStack() as stack:
         with world.together():
-            staging = stack.enter_context(staged(path)) if world.rank == 0 else None
+            staging = stack.enter_context(staged(path)) if world.rank == 0 else path
         pw.export(model, world.gather(staging)[0])
         with world.together():
             if world.rank == 0:
