@@ -22,6 +22,7 @@ def _map(function: Callable[[Tensor], Tensor], value: Any) -> tuple[Any, bool]:
     if isinstance(value, Tensor):
         result = function(value)
         return result, result is not value
+    items: dict[Any, Any]
     if isinstance(value, (tuple, list)):
         items = dict(enumerate(value))
     elif isinstance(value, MutableMapping):

@@ -77,7 +77,7 @@ def connect(mesh: DeviceMesh | None = None) -> World:
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return World(device)
-        _start_group(device)
+        _start_group(device, **_store_for_this_attempt())
     group = dist.group.WORLD if mesh is None else _group_of(mesh)
     return World(device, dist.get_rank(group), dist.get_world_size(group), group)
 
@@ -86,6 +86,16 @@ def ensure_group(world: World) -> None:
     """Give a lone process the group of one that torch's wrappers need."""
     if not dist.is_initialized():
         _start_group(world.device, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _store_for_this_attempt() -> dict[str, Any]:
+    """torchrun keeps its store across restarts, and an early rank would read a dead peer's address from it."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    # Each node counts its own restarts, so on several the count is no common name. See docs/multi-node.md.
+    if attempt == "0" or os.environ.get("GROUP_WORLD_SIZE") != "1":
+        return {}
+    store, rank, size = next(dist.rendezvous("env://"))
+    return {"store": dist.PrefixStore(f"attempt-{attempt}", store), "rank": rank, "world_size": size}
 
 
 def _start_group(device: torch.device, **rendezvous: Any) -> None:

@@ -1,8 +1,6 @@
 """What a rank has before it has a model: its peers, its data, the output folder and the log."""
 
-import atexit
 import logging
-import os
 import signal
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from precisionwrap.errors import warn
@@ -41,7 +38,6 @@ Recipe = Callable[[Job], None]
 
 def run_job(recipe: Recipe, config: Config) -> None:
     """Be one rank of a job. What is cheap to check is checked before the recipe loads a model."""
-    _rejoin_after_restart()
     world = connect()
     with ExitStack() as stack:
         stack.enter_context(_one_voice(world))
@@ -83,21 +79,6 @@ def quiet_imports() -> None:
     """transformers imports torchao, which complains of every kernel that this machine lacks."""
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).setLevel(logging.ERROR)
-
-
-def _rejoin_after_restart() -> None:
-    """torchrun keeps its store across restarts, and an early rank would read a dead peer's address from it."""
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    # Each node counts its own restarts, so on several the count is no common name. See docs/multi-node.md.
-    if attempt == "0" or os.environ.get("GROUP_WORLD_SIZE") != "1" or dist.is_initialized():
-        return
-    store, rank, size = next(dist.rendezvous("env://"))
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    store = dist.PrefixStore(f"attempt-{attempt}", store)
-    dist.init_process_group(
-        dist.get_default_backend_for_device(device), store=store, rank=rank, world_size=size
-    )
-    atexit.register(dist.destroy_process_group)
 
 
 @contextmanager

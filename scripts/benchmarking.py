@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import random
 import re
 import statistics
 import sys
@@ -16,6 +17,7 @@ import transformers
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that the scripts run from a checkout
 
 VOCAB = 4096
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # glibc's names
 
 
 def llama(hidden: int, layers: int) -> transformers.LlamaForCausalLM:
@@ -54,11 +56,16 @@ def _wait() -> None:
 def interleave(
     actions: Mapping[str, Callable[[], float]], rounds: int, warm_up: int = 3
 ) -> dict[str, list[float]]:
-    """Each round runs every action once, in turning order, so that drift in the machine's speed cancels."""
-    names = list(actions)
-    seconds: dict[str, list[float]] = {name: [] for name in names}
-    for index in range(warm_up + rounds):
-        for name in names[index % len(names) :] + names[: index % len(names)]:
+    """Each round runs every action once, in a new order, so that drift in the machine's speed cancels."""
+    if sys.platform == "linux":
+        # Keep freed memory, as an accelerator's allocator does. Page faults would be most of what is timed.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    order = random.Random(0)
+    seconds: dict[str, list[float]] = {name: [] for name in actions}
+    for _ in range(warm_up + rounds):
+        for name in order.sample(list(actions), len(actions)):
             seconds[name].append(actions[name]())
     return {name: values[warm_up:] for name, values in seconds.items()}
 
@@ -81,7 +88,8 @@ class PeakMemory:
         gc.collect()
         if self._on_cpu:
             libc = ctypes.CDLL(None)
-            libc.mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: a freed tensor leaves the resident set at once
+            libc.mallopt(M_MMAP_MAX, 1 << 16)
+            libc.mallopt(M_MMAP_THRESHOLD, 1 << 16)  # a freed tensor leaves the resident set at once
             libc.malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")
         else:

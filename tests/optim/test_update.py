@@ -127,8 +127,10 @@ def test_compiled_and_eager_agree_and_nothing_recompiles(policy):
     for count, lr in [(5, 1e-2), (77, 3e-4), (40_003, 1e-3)]:
         compiled = run(count, lr)
         with eager():
-            same = (compiled == run(count, lr)).float().mean()
-        assert same == 1 or (DEVICE.type != "cpu" and same > 0.98)  # a GPU fuses multiplies and adds
+            plain = run(count, lr)
+        # The last bit of a square root, or a GPU's fused multiply-add, may tip a rounding the other way.
+        assert (compiled == plain).float().mean() > (0.999 if DEVICE.type == "cpu" else 0.98)
+        torch.testing.assert_close(compiled, plain, rtol=2**-6, atol=lr / 4)
     assert counters["stats"]["unique_graphs"] == graphs > 0
 
 
