@@ -32,6 +32,7 @@ class TensorPlan:
     quantised: bool = False
     opaque: bool = False  # a quantised tensor subclass, whose memory layout is its own
     kept: str | None = None  # why it stays in fp32
+    from_file: bool = False  # its value is read after sharding, so until then its memory holds nothing
     whole: str | None = None  # why a sharded backend leaves it whole on every rank
 
     @property
@@ -129,7 +130,7 @@ def make_plan(
     for tensor in params + buffers:
         unit = home[tensor.slots[tensor.name][0]]
         unit.tensors.append(tensor)
-        tensor.whole = _why_whole(tensor, unit)
+        tensor.whole, tensor.from_file = _why_whole(tensor, unit), tensor.name in arrived
 
     outermost: dict[nn.Module, Returns] = {}
     _find_outermost(model, kept, outermost)

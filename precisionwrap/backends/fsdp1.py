@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 from torch.distributed.fsdp._runtime_utils import _reshard
+from torch.overrides import TorchFunctionMode
 
 from precisionwrap import torch_private
 from precisionwrap.backends.sharded import ShardedBackend
@@ -104,7 +106,8 @@ class Fsdp1(ShardedBackend):
     def _wrap(self, module: nn.Module, unit: Unit) -> nn.Module:
         own = {tensor.get() for tensor in unit.sharded}
         groups = self.mesh.get_all_groups()
-        with warnings.catch_warnings():
+        blank = all(tensor.from_file for tensor in unit.sharded)
+        with warnings.catch_warnings(), _FlattenWithoutCopy() if blank else nullcontext():
             warnings.filterwarnings("ignore", "FSDP is switching to use `NO_SHARD`")  # one rank holds it all
             return FullyShardedDataParallel(
                 module,
@@ -117,6 +120,18 @@ class Fsdp1(ShardedBackend):
                 ignored_states=[param for param in _unflattened(module) if param not in own] or None,
                 use_orig_params=True,
             )
+
+
+class _FlattenWithoutCopy(TorchFunctionMode):
+    """FSDP1 flattens a unit by concatenation, and so holds it twice. Blank tensors can be freed first."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.cat:
+            return func(*args, **(kwargs or {}))
+        pieces = args[0]
+        for piece in pieces:
+            piece.untyped_storage().resize_(0)
+        return pieces[0].new_empty(sum(piece.numel() for piece in pieces))
 
 
 def _unflattened(module: nn.Module) -> list[nn.Parameter]:

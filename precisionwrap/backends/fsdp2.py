@@ -75,9 +75,9 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def _run_locally(operator: Callable[..., Any], args: Any, kwargs: Any) -> object:
+def _run_locally(op_call: Callable[..., Any], args: Any, kwargs: Any) -> object:
     args, kwargs = map_tensors(_local, (args, kwargs))
-    return operator(*args, **kwargs)
+    return op_call(*args, **kwargs)
 
 
 # DTensor has rules for fused Adam, but none for fused SGD, which is just as elementwise.
