@@ -44,7 +44,7 @@ class Ddp(Backend):
         return super().forward(call, sync)
 
     def begin_backward(self, sync: bool) -> None:
-        # DDP reduces one backward for each forward, and would silently leave a second one local.
+        # DDP expects one backward for each forward. `reduce` would catch a second one, but with no overlap.
         if sync and not self._armed:
             self._arm()
 

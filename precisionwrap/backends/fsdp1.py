@@ -70,12 +70,16 @@ class Fsdp1(ShardedBackend):
     def forward(self, call: Callable[[], Any], sync: bool) -> Any:
         self._awaits_backward |= torch.is_grad_enabled()
         output = super().forward(call, sync)
-        # FSDP1 hooks its reduction to the first forward's graph only. Under mixed precision, a backward that
-        # leaves that forward out is then silently not reduced. So let each forward add a hook, and choose later.
+        self._set_hooks_aside()
+        return output
+
+    @torch.compiler.disable
+    def _set_hooks_aside(self) -> None:
+        """FSDP1 hooks its reduction to the first forward's graph only. Under mixed precision, a backward that
+        leaves that forward out is then silently not reduced. So let each forward add a hook, and choose later."""
         for flat in (unit._handle.flat_param for unit in self._flat_units):
             if flat.requires_grad and (hook := vars(flat).pop("_post_backward_hook_state", None)):
                 self._hooks.setdefault(flat, []).append(hook)
-        return output
 
     def begin_backward(self, sync: bool) -> None:
         if not self._awaits_backward:
