@@ -24,7 +24,7 @@ schedule: cosine      # cosine | linear | constant
 warmup: 0.1           # below 1, a share of the run; otherwise steps
 seed: 0
 
-activations: keep     # keep | recompute | offload
+activations: keep     # keep | selective | recompute | offload
 compile: false        # torch.compile each repeated block
 
 eval_every: null      # steps; held-out loss is always measured before and after

@@ -143,7 +143,7 @@ class Config:
         for name in ("pack", "compile", "dry_run"):
             fields.flag(name, getattr(self, name))
         fields.choice("schedule", self.schedule, ("cosine", "linear", "constant"))
-        fields.choice("activations", self.activations, ("keep", "recompute", "offload"))
+        fields.choice("activations", self.activations, ("keep", "selective", "recompute", "offload"))
         if _at_least_zero("warmup", self.warmup) > 1 and not isinstance(self.warmup, int):
             raise RecipeError(f"warmup is {self.warmup!r}. Use a share of the run below 1, or whole steps.")
         if self.epochs is not None:

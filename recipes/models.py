@@ -10,7 +10,8 @@ from torch import nn
 
 from precisionwrap.errors import PolicyError, some
 from precisionwrap.weight_files import Stored, find_stored
-from recipes.config import Config, ModelConfig
+from recipes.activations import checkpoint_blocks
+from recipes.config import ModelConfig
 from recipes.errors import RecipeError, explained
 from recipes.hub import fetching, require_reachable, weight_folder
 from recipes.job import Job
@@ -29,7 +30,9 @@ def load_model(job: Job) -> tuple[Any, Path | None]:
             (build(config.model, description), None) if name is None else _load(job, name, description)
         )
         _check_fit(job, model)
-        _tune(model, config, job.world.device)
+        checkpoint_blocks(model, config.activations, job.world.device)
+        if config.compile:
+            _compile_blocks(model)
     return model, weights
 
 
@@ -133,21 +136,12 @@ def position_limit(model: Any) -> int:
     return limit if limit and limit > 0 else 2**31
 
 
-def _tune(model: Any, config: Config, device: torch.device) -> None:
+def _compile_blocks(model: Any) -> None:
+    """Block by block: one graph serves them all, and communication stays outside it."""
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    if config.activations == "offload" and device.type == "cpu":
-        raise RecipeError(
-            "activations is 'offload', but on a CPU they are on the host already. Use recompute."
-        )
-    if config.activations != "keep":
-        with explained(f"activations is {config.activations!r}", "Use activations=keep.", ValueError):
-            model.activation_checkpointing_enable(offload=config.activations == "offload")
-        model.disable_input_require_grads()  # only reentrant checkpointing needs it
-    if config.compile:
-        # Block by block: one graph serves them all, and communication stays outside it.
-        blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        if not blocks:
-            raise RecipeError(f"compile is true, but {type(model).__name__} marks no blocks. Leave it out.")
-        for block in blocks:
-            block.forward = torch.compile(block.forward)
+    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not blocks:
+        raise RecipeError(f"compile is true, but {type(model).__name__} marks no blocks. Leave it out.")
+    for block in blocks:
+        block.forward = torch.compile(block.forward)

@@ -148,6 +148,7 @@ def speed(job: list[str], args: argparse.Namespace) -> None:
     sides = {
         "Trainer, bf16=True": (trainer, "policy=bf16_autocast", "batch_size=5"),
         "bf16_autocast": (ours, "policy=bf16_autocast", "batch_size=5"),
+        "bf16_autocast, selective": (ours, "policy=bf16_autocast", "batch_size=5", "activations=selective"),
         "bf16_autocast, packed": (ours, "policy=bf16_autocast", "batch_size=2", "pack=true"),
         "fp32_master": (ours, "policy=fp32_master", "batch_size=5"),
     }
@@ -166,14 +167,20 @@ def memory(job: list[str], args: argparse.Namespace) -> None:
             reply = "\n".join(text for record in records[at : at + 50] for text in record.values())
             print(json.dumps({"question": "Go on.", "answer": reply}), file=file, flush=True)
         job = [*job, f"dataset.path={file.name}", "max_seq_len=2048", "batch_size=1", "max_steps=3"]
-        job.append(f"activations={args.activations}")
-        peer = run(trainer, *job, "policy=bf16_autocast").peak_gib
-        print(
-            f"| run | peak, GiB | less than Trainer |\n|---|---|---|\n| Trainer, bf16=True | {peer:.2f} | |"
-        )
-        for policy in ("bf16_autocast", "fp32_master"):
-            peak = run(ours, *job, f"policy={policy}").peak_gib
-            print(f"| {policy} | {peak:.2f} | {1 - peak / peer:.0%} |")
+        print("| activations | Trainer, GiB | bf16_autocast | fp32_master |\n|---|---|---|---|")
+        # Trainer has nothing like `selective`, so there it keeps everything.
+        peers = {
+            each: run(trainer, *job, "policy=bf16_autocast", f"activations={each}").peak_gib
+            for each in ("keep", "recompute")
+        }
+        for activations in ("keep", "selective", "recompute"):
+            peer = peers.get(activations, peers["keep"])
+            peaks = [
+                run(ours, *job, f"policy={policy}", f"activations={activations}").peak_gib
+                for policy in ("bf16_autocast", "fp32_master")
+            ]
+            cells = " | ".join(f"{peak:.2f} ({1 - peak / peer:.0%} less)" for peak in peaks)
+            print(f"| {activations} | {peer:.2f} | {cells} |", flush=True)
 
 
 def curves(job: list[str], args: argparse.Namespace) -> None:
@@ -193,7 +200,6 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--activations", choices=["keep", "recompute"], default="keep", help="for memory")
     args = parser.parse_args()
     for name in args.parts:
         parts[name]([f"model.name={args.model}", f"dataset.path={args.data}"], args)

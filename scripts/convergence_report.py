@@ -21,7 +21,7 @@ def cell(runs: Runs, variant: str, step: int, as_loss: bool) -> str:
             for name in ("fp32", variant)
             for seed, c in runs.get(name, {}).items()
         }
-        values, form = [gains[variant, seed] / gains["fp32", seed] for seed in curves], "{:.0%}"
+        values, form = [gains[variant, seed] / gains["fp32", seed] for seed in curves], "{:z.0%}"
     if not values:
         return ""
     spread = f" ({form.format(min(values))} to {form.format(max(values))})" if len(values) > 1 else ""

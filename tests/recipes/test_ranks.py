@@ -42,6 +42,7 @@ def both(ranks, root, base, untied):
     for backend in BACKENDS:
         jobs[f"mixed-{backend}"] = f"backend={backend} max_steps=2 policy.clip.max_norm=null"
         jobs[f"lora-{backend}"] = f"backend={backend} max_steps=3 policy.clip.max_norm=null save_every=2"
+        jobs[f"mixed-{backend}-selective"] = f"{jobs[f'mixed-{backend}']} activations=selective"
     for backend in FSDPS:
         jobs[f"8bit-{backend}"] = f"backend={backend} max_steps=3 optimizer=adamw_8bit model.name={wide}"
         jobs[f"head-{backend}"] = f"{PLAIN} {LAYOUTS[backend]} model.name={untied} backend.units=[lm_head]"
@@ -94,6 +95,11 @@ def test_weights_read_into_shards_train_as_whole_ones_do(runs, kind):
         assert_same_weights(done, runs[f"{kind}-ddp"])
         assert done.summary["held_out_loss_after"] < done.summary["held_out_loss_before"]
     assert "dithered" in runs["mixed-fsdp2"].output
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_selective_recomputation_changes_no_bit(runs, backend):
+    assert_same_weights(runs[f"mixed-{backend}-selective"], runs[f"mixed-{backend}"])
 
 
 def test_a_checkpoint_that_transformers_converts_is_loaded_whole(runs):

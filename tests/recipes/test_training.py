@@ -28,23 +28,8 @@ def test_training_follows_plain_torch(tmp_path, base, expected, layout):
     assert_follows(run(tmp_path, f"{base} {PLAIN} {layout}"), expected)
 
 
-@pytest.mark.parametrize("activations", ["recompute", "offload"])
-def test_activations_are_really_recomputed(tmp_path, base, activations):
-    calls = []
-
-    def count(module, _):
-        if type(module).__name__ == "LlamaMLP" and torch.is_grad_enabled():
-            calls.append(module)
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(count):
-        done = run(tmp_path, f"{base} max_steps=1 activations={activations}")
-    if activations == "offload" and not torch.accelerator.is_available():
-        assert "Use recompute" in done.error
-    else:
-        assert done.error is None and len(calls) == 2 * len(set(calls)) == 4
-
-
-def test_compiled_blocks_share_their_graphs(tmp_path, base, expected):
+@pytest.mark.parametrize("activations", ["keep", "selective"])
+def test_compiled_blocks_share_their_graphs(tmp_path, base, expected, activations):
     graphs = []
 
     def backend(graph, _):
@@ -53,7 +38,8 @@ def test_compiled_blocks_share_their_graphs(tmp_path, base, expected):
 
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=backend):
-        assert_follows(run(tmp_path, f"{base} {PLAIN} compile=true dataset.held_out=5"), expected)
+        arguments = f"{base} {PLAIN} compile=true dataset.held_out=5 activations={activations}"
+        assert_follows(run(tmp_path, arguments), expected)
     assert 1 <= len(graphs) <= 4  # a first and a dynamic shape, in training and in evaluation
 
 

@@ -1,0 +1,49 @@
+"""What a block keeps for backward, and what it computes again."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+from precisionwrap.nested import tensors_in
+from recipes.errors import RecipeError, explained
+
+# By the start of their names, because each device has attention kernels of its own. Not bmm: eager
+# attention's scores come from it, and they grow with the square of the length.
+_COSTLY = ("aten.mm.", "aten.addmm.", "aten._scaled_mm", "aten._grouped_mm", "aten._scaled_dot_product")
+
+
+def checkpoint_blocks(model: Any, activations: str, device: torch.device) -> None:
+    if activations == "keep":
+        return
+    if activations == "offload" and device.type == "cpu":
+        raise RecipeError(
+            "activations is 'offload', but on a CPU they are on the host already. Use recompute."
+        )
+    options: dict[str, Any] = {"use_reentrant": False}
+    if activations == "selective":
+        options["context_fn"] = _selective_contexts
+    with explained(f"activations is {activations!r}", "Use activations=keep.", ValueError):
+        model.activation_checkpointing_enable(options, offload=activations == "offload")
+    model.disable_input_require_grads()  # only reentrant checkpointing needs it
+
+
+def _selective_contexts() -> Any:
+    kept: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def choose(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        name = str(operation)
+        if name.startswith(_COSTLY):
+            kept.update(tensor.untyped_storage() for tensor in tensors_in(context.op_output))
+            return CheckpointPolicy.MUST_SAVE
+        # torch's own check misses a write to a linear layer's output, and the gradients come out wrong.
+        written = (args[:1] if "_." in name else (), kwargs.get("out"))
+        if any(tensor.untyped_storage() in kept for tensor in tensors_in(written)):
+            raise RecipeError(
+                f"activations is 'selective', but this model overwrites a product that it keeps ({name}). "
+                "Use activations=recompute."
+            )
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(choose)
