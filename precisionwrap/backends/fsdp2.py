@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor, Replicate
 
 from precisionwrap.backends.sharded import ShardedBackend
@@ -38,6 +39,9 @@ class Fsdp2(ShardedBackend):
         )
         # Otherwise ranks that use different parameters of one shape have their gradients mixed up.
         wrapped.set_reduce_scatter_unused_params(True, recurse=False)
+        for group in wrapped._get_fsdp_state()._fsdp_param_groups:
+            for param in group.fsdp_params:
+                param.__class__ = _GradInComputeDtype
         if is_root:
             self._fsdp = wrapped
         else:
@@ -69,6 +73,14 @@ class Fsdp2(ShardedBackend):
             # Plain tensors beside DTensors crash foreach and fused optimizers.
             tensor.put(DTensor.from_local(tensor.get().detach(), self.mesh, [Replicate()] * self.mesh.ndim))
         return self._whole(tensor, _local)
+
+
+class _GradInComputeDtype(FSDPParam):
+    """torch 2.16 lets a gathered weight's gradient arrive in another dtype. The other backends round it first."""
+
+    @property
+    def unsharded_grad_dtype(self) -> torch.dtype:
+        return self.param_dtype or self.orig_dtype
 
 
 def _local(tensor: Tensor) -> Tensor:
