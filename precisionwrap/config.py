@@ -114,6 +114,7 @@ def _read_yaml(path: Path) -> object:
             raise PolicyError(f"it is over {MAX_FILE_BYTES // 1024} KiB. Is this a policy file?")
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = text.replace("\N{NO-BREAK SPACE}", " ")  # pasted from a web page
         _check_shape(text)
         return OmegaConf.create(text)
     except yaml.MarkedYAMLError as error:

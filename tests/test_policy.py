@@ -90,8 +90,10 @@ def test_bad_sources_are_named():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_files_as_editors_save_them(tmp_path, encoding):
-    (file := tmp_path / "p.yaml").write_text("# é\r\n\r\nclip:\r\n  max_norm: 5e-1\r\n", encoding, newline="")
+@pytest.mark.parametrize("space", [" ", "\N{NO-BREAK SPACE}"])
+def test_files_as_editors_save_them(tmp_path, encoding, space):
+    text = "# é\r\n\r\nclip:\r\n  max_norm: 5e-1\r\n".replace(" ", space)
+    (file := tmp_path / "p.yaml").write_text(text, encoding, newline="")
     assert pw.load_policy(file) == pw.Policy(clip={"max_norm": 0.5})
 
 
