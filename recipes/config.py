@@ -144,6 +144,11 @@ class Config:
             fields.flag(name, getattr(self, name))
         fields.choice("schedule", self.schedule, ("cosine", "linear", "constant"))
         fields.choice("activations", self.activations, ("keep", "selective", "recompute", "offload"))
+        if self.compile and self.activations != "keep":
+            raise RecipeError(
+                f"compile is true and activations is {self.activations!r}, but torch.compile cannot trace these "
+                "checkpointed blocks, and would run them eagerly. Use compile=false or activations=keep."
+            )
         if _at_least_zero("warmup", self.warmup) > 1 and not isinstance(self.warmup, int):
             raise RecipeError(f"warmup is {self.warmup!r}. Use a share of the run below 1, or whole steps.")
         if self.epochs is not None:

@@ -28,8 +28,7 @@ def test_training_follows_plain_torch(tmp_path, base, expected, layout):
     assert_follows(run(tmp_path, f"{base} {PLAIN} {layout}"), expected)
 
 
-@pytest.mark.parametrize("activations", ["keep", "selective"])
-def test_compiled_blocks_share_their_graphs(tmp_path, base, expected, activations):
+def test_compiled_blocks_share_their_graphs(tmp_path, base, expected):
     graphs = []
 
     def backend(graph, _):
@@ -38,8 +37,7 @@ def test_compiled_blocks_share_their_graphs(tmp_path, base, expected, activation
 
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=backend):
-        arguments = f"{base} {PLAIN} compile=true dataset.held_out=5 activations={activations}"
-        assert_follows(run(tmp_path, arguments), expected)
+        assert_follows(run(tmp_path, f"{base} {PLAIN} compile=true dataset.held_out=5"), expected)
     assert 1 <= len(graphs) <= 4  # a first and a dynamic shape, in training and in evaluation
 
 
