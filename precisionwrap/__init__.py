@@ -3,14 +3,14 @@
 from precisionwrap.checkpoint.export import export
 from precisionwrap.checkpoint.load import load_checkpoint
 from precisionwrap.checkpoint.save import save_checkpoint
-from precisionwrap.config import load_policy
 from precisionwrap.describe import describe
 from precisionwrap.errors import PolicyError
 from precisionwrap.optim.clip import clip_grad_norm_
 from precisionwrap.optim.groups import param_groups
 from precisionwrap.optim.optimizer import wrap_optimizer
 from precisionwrap.policy import BackendConfig, Policy
-from precisionwrap.state import full_grads, full_state_dict
+from precisionwrap.policy.sources import load_policy
+from precisionwrap.runtime.state import full_grads, full_state_dict
 from precisionwrap.wrap import no_sync, wrap_model
 
 __all__ = [

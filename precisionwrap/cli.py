@@ -7,7 +7,6 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from precisionwrap import config
 from precisionwrap.checkpoint.export import export_checkpoint
 from precisionwrap.diagnostics import trace
 from precisionwrap.diagnostics.compare import compare
@@ -15,7 +14,8 @@ from precisionwrap.diagnostics.launch import doctor
 from precisionwrap.diagnostics.pages import comparison
 from precisionwrap.diagnostics.run import DoctorError
 from precisionwrap.errors import PolicyError
-from precisionwrap.fields import dtype_name
+from precisionwrap.policy import sources
+from precisionwrap.policy.fields import dtype_name
 
 RECIPES = {"full_finetune": "fine-tune all of a model's weights", "lora_finetune": "fine-tune LoRA adapters"}
 
@@ -100,8 +100,8 @@ def _compare(args: argparse.Namespace) -> int:
 
 def _policies(args: argparse.Namespace) -> int:
     rows = [("preset", "weights", "compute", "reduce", "update", "for")]
-    for name in config.preset_names():
-        policy = config.load_policy(name)
+    for name in sources.preset_names():
+        policy = sources.load_policy(name)
         stored, compute, reduce = map(
             dtype_name, (policy.param_dtype, policy.compute_dtype, policy.reduce_dtype)
         )
@@ -112,7 +112,7 @@ def _policies(args: argparse.Namespace) -> int:
             if policy.autocast
             else compute
         )
-        rows.append((name, stored, compute, reduce, policy.update, config.preset_summary(name)))
+        rows.append((name, stored, compute, reduce, policy.update, sources.preset_summary(name)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

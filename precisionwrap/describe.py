@@ -2,15 +2,16 @@
 
 from torch import nn
 
-from precisionwrap import float8, modules
 from precisionwrap.backends import backend_class
-from precisionwrap.config import BackendSource, PolicySource, load_backend, load_policy
+from precisionwrap.base import modules
 from precisionwrap.errors import some
-from precisionwrap.fields import dtype_name
-from precisionwrap.optim.weights import has_hidden_bits, is_dithered, state_dtype
-from precisionwrap.plan import Plan, TensorPlan, make_plan
+from precisionwrap.plan import float8
+from precisionwrap.plan.plan import Plan, TensorPlan, make_plan
 from precisionwrap.policy import DynamicScale, Policy
-from precisionwrap.runtime import runtime_of
+from precisionwrap.policy.fields import dtype_name
+from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
+from precisionwrap.runtime.runtime import runtime_of
+from precisionwrap.shards.values import has_hidden_bits, is_dithered, state_dtype
 
 
 class Table(str):

@@ -3,7 +3,7 @@
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
-from precisionwrap.config import preset_names, preset_path
+from precisionwrap.policy.sources import preset_names, preset_path
 
 for _name in preset_names():
     ConfigStore.instance().store(

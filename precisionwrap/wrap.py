@@ -8,19 +8,20 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from precisionwrap import float8, registry
 from precisionwrap.backends import backend_class, refuse_parallel
-from precisionwrap.casting import install_casts
-from precisionwrap.config import BackendSource, PolicySource, load_backend, load_policy
+from precisionwrap.base.world import World, connect
 from precisionwrap.errors import PolicyError, warn
-from precisionwrap.fields import dtype_name
-from precisionwrap.loading import Loader, Weights
 from precisionwrap.optim.guards import watch_stock_optimizers
-from precisionwrap.plan import Plan, make_plan
+from precisionwrap.plan import float8
+from precisionwrap.plan.plan import Plan, make_plan
 from precisionwrap.policy import BackendConfig, Policy, as_plain
-from precisionwrap.runtime import Runtime, runtime_of
-from precisionwrap.weight_files import find_stored
-from precisionwrap.world import World, connect
+from precisionwrap.policy.fields import dtype_name
+from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
+from precisionwrap.runtime import registry
+from precisionwrap.runtime.casting import install_casts
+from precisionwrap.runtime.runtime import Runtime, runtime_of
+from precisionwrap.shards.files import find_stored
+from precisionwrap.shards.loader import Loader, Weights
 from precisionwrap.wrapped import WrappedModel
 
 

@@ -7,9 +7,10 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from precisionwrap import state, torch_private
+from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError
-from precisionwrap.runtime import Runtime
+from precisionwrap.runtime import state
+from precisionwrap.runtime.runtime import Runtime
 
 
 class WrappedModel(nn.Module):

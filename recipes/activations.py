@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from precisionwrap.nested import tensors_in
+from precisionwrap.base.nested import tensors_in
 from recipes.errors import RecipeError, explained
 
 # By the start of their names, because each device has attention kernels of its own. Not bmm: eager

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from precisionwrap import fields
-from precisionwrap.config import load_backend, load_policy
-from precisionwrap.policy import BackendConfig, Policy, as_plain
+from precisionwrap.policy import BackendConfig, Policy, as_plain, fields
+from precisionwrap.policy.sources import load_backend, load_policy
 from recipes.errors import RecipeError
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import filelock
 
-from precisionwrap.world import World
+from precisionwrap.base.world import World
 from recipes.config import Config
 from recipes.errors import RecipeError, explained
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from precisionwrap.base.world import World, connect
 from precisionwrap.errors import warn
-from precisionwrap.world import World, connect
 from recipes.config import Config
 from recipes.data.corpus import Data, prepare
 from recipes.errors import RecipeError, brief

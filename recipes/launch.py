@@ -14,8 +14,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from precisionwrap.config import CONF
 from precisionwrap.errors import closest
+from precisionwrap.policy.sources import CONF
 from recipes.config import Config, parse
 from recipes.dry_run import dry_run
 from recipes.errors import MISTAKES, RecipeError, Stopped, brief

@@ -11,7 +11,7 @@ from typing import IO, Any, Self
 import yaml
 from tqdm import tqdm
 
-from precisionwrap.world import World
+from precisionwrap.base.world import World
 from recipes.config import Config
 from recipes.folder import writing
 from recipes.tracker import Tracker

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from precisionwrap.errors import PolicyError, some
-from precisionwrap.weight_files import Stored, find_stored
+from precisionwrap.shards.files import Stored, find_stored
 from recipes.activations import checkpoint_blocks
 from recipes.config import ModelConfig
 from recipes.errors import RecipeError, explained

@@ -40,7 +40,7 @@ def measure(path: Path, model: str) -> tuple[float, float]:
     import hydra
     from omegaconf import OmegaConf
 
-    from precisionwrap.config import CONF
+    from precisionwrap.policy.sources import CONF
     from recipes.config import parse
     from recipes.data.corpus import prepare
     from recipes.job import quiet_imports

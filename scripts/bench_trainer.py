@@ -38,7 +38,7 @@ def _job_data(overrides: list[str]):
     import hydra
     from omegaconf import OmegaConf
 
-    from precisionwrap.config import CONF
+    from precisionwrap.policy.sources import CONF
     from recipes.config import parse
     from recipes.data.batches import stream
     from recipes.data.corpus import prepare

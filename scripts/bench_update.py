@@ -19,9 +19,9 @@ from benchmarking import VOCAB, PeakMemory, interleave, llama, ratio, timed
 from torch import nn
 
 import precisionwrap as pw
+from precisionwrap.base.world import connect
 from precisionwrap.errors import PrecisionWarning
-from precisionwrap.runtime import runtime_of
-from precisionwrap.world import connect
+from precisionwrap.runtime.runtime import runtime_of
 
 DEVICE = connect().device
 RULES = {"bf16_sr": 8, "bf16_master24": 9, "bf16_8bit": 6}

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import precisionwrap as pw
 from precisionwrap.cli import main
-from precisionwrap.config import preset_names
 from precisionwrap.diagnostics import trace
+from precisionwrap.policy.sources import preset_names
 from tests.diagnostics.processes import python, torchrun
 
 LOOP = """

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import precisionwrap as pw
-from precisionwrap.runtime import runtime_of
+from precisionwrap.runtime.runtime import runtime_of
 from tests.helpers import DEVICE, DISTRIBUTED, assert_identical, on_ranks, rank
 from tests.zoo import LLAMA, SMALL, llama
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import precisionwrap as pw
 from precisionwrap.describe import preview
-from precisionwrap.plan import make_plan
+from precisionwrap.plan.plan import make_plan
 from tests.zoo import MODELS, llama
 
 

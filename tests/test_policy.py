@@ -11,8 +11,8 @@ from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
 import precisionwrap as pw
-from precisionwrap.config import load_backend, preset_names, preset_path
 from precisionwrap.policy import as_plain
+from precisionwrap.policy.sources import load_backend, preset_names, preset_path
 
 PRESETS = "bf16_8bit bf16_autocast bf16_master24 bf16_pure bf16_sr fp16_master fp32 fp32_master fp8"
 

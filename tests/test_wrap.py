@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import precisionwrap as pw
 from precisionwrap.errors import PrecisionWarning
-from precisionwrap.runtime import runtime_of
+from precisionwrap.runtime.runtime import runtime_of
 from tests.helpers import DEVICE, DISTRIBUTED, SHARDED, Dot, assert_identical, on_ranks, rank, tensor
 from tests.zoo import LLAMA, SMALL, llama
 

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from precisionwrap import modules
 from precisionwrap.backends.base import Backend
+from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError
 
 

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.backends.cast_on_access import Caster
-from precisionwrap.plan import Plan, TensorPlan, Unit
+from precisionwrap.base.world import World
+from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import BackendConfig, Policy
-from precisionwrap.shard import Shard
-from precisionwrap.world import World
+from precisionwrap.shards.shard import Shard
 
 
 class Root(nn.Module):

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precisionwrap import torch_private
-from precisionwrap.shard import Shard
+from precisionwrap.base import torch_private
+from precisionwrap.shards.shard import Shard
 
 
 class Caster:

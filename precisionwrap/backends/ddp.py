@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from precisionwrap.backends.base import Backend
-from precisionwrap.shard import Shard
-from precisionwrap.world import ensure_group
+from precisionwrap.base.world import ensure_group
+from precisionwrap.shards.shard import Shard
 
 
 class Ddp(Backend):

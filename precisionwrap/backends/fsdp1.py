@@ -11,11 +11,11 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, Sha
 from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.overrides import TorchFunctionMode
 
-from precisionwrap import torch_private
 from precisionwrap.backends.sharded import ShardedBackend
+from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError
-from precisionwrap.plan import Plan, Unit, narrow_to_one_dtype
-from precisionwrap.shard import Shard
+from precisionwrap.plan.plan import Plan, Unit, narrow_to_one_dtype
+from precisionwrap.shards.shard import Shard
 
 _STRATEGIES = {
     ("zero3", 1): ShardingStrategy.FULL_SHARD,

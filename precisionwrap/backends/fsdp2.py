@@ -11,9 +11,9 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor, Replicate
 
 from precisionwrap.backends.sharded import ShardedBackend
-from precisionwrap.nested import map_tensors
-from precisionwrap.plan import TensorPlan, Unit
-from precisionwrap.shard import Shard
+from precisionwrap.base.nested import map_tensors
+from precisionwrap.plan.plan import TensorPlan, Unit
+from precisionwrap.shards.shard import Shard
 
 
 class Fsdp2(ShardedBackend):

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from precisionwrap import torch_private
 from precisionwrap.backends.base import Backend
+from precisionwrap.base import torch_private
+from precisionwrap.base.world import World, ensure_group
 from precisionwrap.errors import PolicyError
 from precisionwrap.policy import BackendConfig, Policy
-from precisionwrap.world import World, ensure_group
 
 
 class ShardedBackend(Backend):

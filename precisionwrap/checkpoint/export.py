@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precisionwrap import fields
+from precisionwrap.base.world import World
 from precisionwrap.checkpoint import folder
 from precisionwrap.checkpoint.layout import export_layout, gather_origins
 from precisionwrap.checkpoint.load import read_state
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some, warn
-from precisionwrap.optim.weights import full_precision, sample_positions
-from precisionwrap.runtime import runtime_of
-from precisionwrap.state import rank0_buffer
-from precisionwrap.weight_files import DTYPES
-from precisionwrap.world import World
+from precisionwrap.policy import fields
+from precisionwrap.runtime.runtime import runtime_of
+from precisionwrap.runtime.state import rank0_buffer
+from precisionwrap.shards.files import DTYPES
+from precisionwrap.shards.values import full_precision, sample_positions
 
 Specs = dict[str, tuple[list[int], torch.dtype]]  # each tensor's shape and stored dtype
 Stored = tuple[Tensor, Tensor | None]  # a flat tensor, and its hidden bits

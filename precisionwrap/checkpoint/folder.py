@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from precisionwrap.base.world import World
 from precisionwrap.errors import CheckpointError
-from precisionwrap.world import World
 
 FORMAT = 1
 MANIFEST = "manifest.json"

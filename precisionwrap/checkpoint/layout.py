@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from precisionwrap import torch_private
-from precisionwrap.fields import dtype_name
-from precisionwrap.optim.weights import is_dithered, sample_positions
-from precisionwrap.runtime import Runtime
+from precisionwrap.base import torch_private
+from precisionwrap.policy.fields import dtype_name
+from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.shards.values import is_dithered, sample_positions
 
 
 def export_layout(runtime: Runtime) -> dict[str, Any]:

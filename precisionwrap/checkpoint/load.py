@@ -14,10 +14,10 @@ from precisionwrap.checkpoint.optimizer_state import Conversions, OptimizerState
 from precisionwrap.checkpoint.save import STATE_FILE
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some, warn
-from precisionwrap.fields import dtype_name
-from precisionwrap.optim.weights import full_precision, store
 from precisionwrap.policy import as_plain
-from precisionwrap.runtime import Runtime, runtime_of
+from precisionwrap.policy.fields import dtype_name
+from precisionwrap.runtime.runtime import Runtime, runtime_of
+from precisionwrap.shards.values import full_precision, store
 
 
 @torch.no_grad()

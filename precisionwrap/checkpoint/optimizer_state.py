@@ -8,13 +8,13 @@ from torch.optim import Optimizer
 
 from precisionwrap.checkpoint.tensors import Piece, Reader
 from precisionwrap.errors import CheckpointError, some
-from precisionwrap.optim import noise, rounding
+from precisionwrap.numerics import noise, rounding
 from precisionwrap.optim.optimizer import WrappedOptimizer
 from precisionwrap.optim.update import MOMENTS, SPAN
-from precisionwrap.optim.weights import state_dtype
 from precisionwrap.policy import has_update_rule
-from precisionwrap.runtime import Runtime
-from precisionwrap.shard import Shard
+from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.shards.shard import Shard
+from precisionwrap.shards.values import state_dtype
 
 # State that torch keeps as one number for each parameter, which on a scalar parameter would look elementwise.
 _HOST_COUNTERS = ("step", "mu_product")

@@ -16,7 +16,7 @@ from precisionwrap.checkpoint.optimizer_state import OptimizerState
 from precisionwrap.checkpoint.tensors import Piece
 from precisionwrap.errors import CheckpointError
 from precisionwrap.policy import as_plain
-from precisionwrap.runtime import Runtime, runtime_of
+from precisionwrap.runtime.runtime import Runtime, runtime_of
 
 STATE_FILE = "state.pt"
 

@@ -15,9 +15,9 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from precisionwrap.base.torch_private import DCP_RECORDS
+from precisionwrap.base.world import World
 from precisionwrap.errors import CheckpointError
-from precisionwrap.torch_private import DCP_RECORDS
-from precisionwrap.world import World
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from precisionwrap.modules import starred
+from precisionwrap.base.modules import starred
 
 
 def grouped(names: Iterable[str]) -> list[str]:

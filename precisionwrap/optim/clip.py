@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from precisionwrap import fields, torch_private
+from precisionwrap.base import torch_private
 from precisionwrap.optim.norm import measure
-from precisionwrap.runtime import runtime_of
+from precisionwrap.policy import fields
+from precisionwrap.runtime.runtime import runtime_of
 
 EPSILON = 1e-6  # as in torch's clip_grad_norm_
 

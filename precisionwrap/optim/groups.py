@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from precisionwrap.runtime import runtime_of
+from precisionwrap.runtime.runtime import runtime_of
 
 
 def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:

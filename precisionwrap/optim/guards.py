@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, optim
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from precisionwrap import registry
 from precisionwrap.errors import PolicyError
 from precisionwrap.policy import Policy, has_update_rule
-from precisionwrap.runtime import Runtime
+from precisionwrap.runtime import registry
+from precisionwrap.runtime.runtime import Runtime
 
 _ELEMENTWISE = (
     optim.SGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam,

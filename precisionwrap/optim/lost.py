@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.runtime import runtime_of
+from precisionwrap.runtime.runtime import runtime_of
 
 _TENSORS, _ELEMENTS = 32, 512
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from precisionwrap import torch_private
-from precisionwrap.optim import fusion
+from precisionwrap.base import torch_private
+from precisionwrap.numerics import fusion
 from precisionwrap.policy import has_update_rule
-from precisionwrap.runtime import Runtime
-from precisionwrap.shard import Shard
+from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.shards.shard import Shard
 
 _CPU_SPAN = 1 << 17  # an fp64 copy of this many elements stays in the cache
 

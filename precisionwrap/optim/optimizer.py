@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precisionwrap import torch_private
+from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.optim import guards, stock, update
 from precisionwrap.optim.clip import EPSILON
 from precisionwrap.optim.norm import Measurement, measure
 from precisionwrap.policy import has_update_rule
-from precisionwrap.runtime import Runtime, runtime_of
-from precisionwrap.shard import Shard
+from precisionwrap.runtime.runtime import Runtime, runtime_of
+from precisionwrap.shards.shard import Shard
 
 
 @dataclass(frozen=True)

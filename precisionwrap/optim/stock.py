@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precisionwrap import torch_private
-from precisionwrap.optim import guards, noise
-from precisionwrap.shard import Shard
+from precisionwrap.base import torch_private
+from precisionwrap.numerics import noise
+from precisionwrap.optim import guards
+from precisionwrap.shards.shard import Shard
 
 
 def step(

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
 from precisionwrap.errors import PolicyError
-from precisionwrap.optim import fusion, kernels, noise, rounding
-from precisionwrap.optim.weights import state_dtype
+from precisionwrap.numerics import fusion, kernels, noise, rounding
 from precisionwrap.policy import Policy
-from precisionwrap.shard import Shard
+from precisionwrap.shards.shard import Shard
+from precisionwrap.shards.values import state_dtype
 
 Group = Mapping[str, Any]
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from precisionwrap.world import World
+from precisionwrap.base.world import World
 from recipes.data.tokens import Tokens
 
 IGNORE = -100

@@ -6,7 +6,7 @@ from torch import nn
 
 import precisionwrap as pw
 from precisionwrap.errors import PrecisionWarning
-from precisionwrap.runtime import runtime_of
+from precisionwrap.runtime.runtime import runtime_of
 from tests.helpers import (
     DEVICE,
     DISTRIBUTED,

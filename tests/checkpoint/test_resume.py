@@ -11,9 +11,9 @@ from torch import nn
 import precisionwrap as pw
 from precisionwrap.checkpoint.export import export_checkpoint
 from precisionwrap.checkpoint.tensors import Reader
-from precisionwrap.config import preset_names
 from precisionwrap.errors import PrecisionWarning
-from precisionwrap.runtime import runtime_of
+from precisionwrap.policy.sources import preset_names
+from precisionwrap.runtime.runtime import runtime_of
 from tests.helpers import (  # fmt: skip
     DISTRIBUTED,
     NO_CLIP,

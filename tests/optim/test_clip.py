@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 import precisionwrap as pw
 from precisionwrap.errors import PrecisionWarning
 from precisionwrap.optim import norm
-from precisionwrap.runtime import runtime_of
+from precisionwrap.runtime.runtime import runtime_of
 from tests.helpers import (
     DEVICE,
     DISTRIBUTED,

@@ -9,7 +9,7 @@ from torch import nn, optim
 
 import precisionwrap as pw
 from precisionwrap.optim.lost import LostUpdates
-from precisionwrap.runtime import runtime_of
+from precisionwrap.runtime.runtime import runtime_of
 from tests.helpers import (
     DEVICE,
     DISTRIBUTED,

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from precisionwrap.optim import noise, rounding
+from precisionwrap.numerics import noise, rounding
 from tests.helpers import DEVICE
 
 BF16 = torch.finfo(torch.bfloat16)

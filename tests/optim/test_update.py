@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import precisionwrap as pw
 from precisionwrap.errors import PrecisionWarning
-from precisionwrap.optim import fusion, rounding
-from precisionwrap.optim.weights import full_precision
-from precisionwrap.runtime import runtime_of
+from precisionwrap.numerics import fusion, rounding
+from precisionwrap.runtime.runtime import runtime_of
+from precisionwrap.shards.values import full_precision
 from tests.helpers import (
     DEVICE,
     DISTRIBUTED,

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from precisionwrap.world import World
+from precisionwrap.base.world import World
 from recipes.data.batches import Collator, count_targets, pack, stream
 from recipes.data.corpus import Corpus
 from recipes.data.examples import Example

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from precisionwrap.base.nested import tensors_in
 from precisionwrap.diagnostics.records import Record
 from precisionwrap.diagnostics.watch import internals, sampling
-from precisionwrap.fields import dtype_name
-from precisionwrap.nested import tensors_in
+from precisionwrap.policy.fields import dtype_name
 
 GATHERS = ("all_gather", "all_gather_single", "all_gather_into_tensor")
 

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precisionwrap import torch_private
+from precisionwrap.base import torch_private
+from precisionwrap.base.modules import is_leaf
+from precisionwrap.base.nested import tensors_in
 from precisionwrap.diagnostics.records import Origin, Record
 from precisionwrap.diagnostics.watch import internals, sampling
 from precisionwrap.diagnostics.watch.fingerprint import fingerprint
 from precisionwrap.diagnostics.watch.inventory import Inventory
-from precisionwrap.exclusions import is_norm
-from precisionwrap.modules import is_leaf
-from precisionwrap.nested import tensors_in
+from precisionwrap.plan.exclusions import is_norm
 
 # A script may run any number of forwards without a backward.
 _MOST_POINTS = 50_000

@@ -12,11 +12,11 @@ from precisionwrap.backends import observe
 from precisionwrap.backends.observe import Piece
 from precisionwrap.diagnostics.records import SAMPLES, Spec
 from precisionwrap.diagnostics.watch import sampling
-from precisionwrap.exclusions import is_norm
-from precisionwrap.fields import dtype_name
+from precisionwrap.plan.exclusions import is_norm
 from precisionwrap.policy import Policy
-from precisionwrap.runtime import Runtime, runtime_of
-from precisionwrap.shard import Shard
+from precisionwrap.policy.fields import dtype_name
+from precisionwrap.runtime.runtime import Runtime, runtime_of
+from precisionwrap.shards.shard import Shard
 from precisionwrap.wrapped import WrappedModel
 
 

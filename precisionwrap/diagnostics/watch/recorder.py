@@ -11,14 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from precisionwrap.backends import observe
+from precisionwrap.base.nested import tensors_in
 from precisionwrap.diagnostics.records import Record
 from precisionwrap.diagnostics.watch import internals, sampling, updates
 from precisionwrap.diagnostics.watch.collectives import GatherWatch, note_sum
 from precisionwrap.diagnostics.watch.forward import ForwardWatch
 from precisionwrap.diagnostics.watch.gradients import GradientWatch
 from precisionwrap.diagnostics.watch.inventory import Inventory
-from precisionwrap.fields import dtype_name
-from precisionwrap.nested import tensors_in
+from precisionwrap.policy.fields import dtype_name
 
 Optimizer = torch.optim.Optimizer
 

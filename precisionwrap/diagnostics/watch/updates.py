@@ -10,8 +10,8 @@ from precisionwrap.backends import observe
 from precisionwrap.diagnostics.records import Array, Sample
 from precisionwrap.diagnostics.watch import internals, sampling
 from precisionwrap.diagnostics.watch.inventory import Weight
-from precisionwrap.fields import dtype_name
 from precisionwrap.policy import has_update_rule
+from precisionwrap.policy.fields import dtype_name
 
 Group = dict[str, Any]
 

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from precisionwrap import torch_private
+from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, closest
 
 Slot = tuple[nn.Module, str]

@@ -6,13 +6,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from precisionwrap.base.world import World
 from precisionwrap.errors import PolicyError, some
-from precisionwrap.optim.weights import has_hidden_bits, is_dithered, note_origin, store, store_from
-from precisionwrap.plan import Plan, TensorPlan, Unit
+from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import Policy
-from precisionwrap.shard import Shard
-from precisionwrap.weight_files import Stored
-from precisionwrap.world import World
+from precisionwrap.shards.files import Stored
+from precisionwrap.shards.shard import Shard
+from precisionwrap.shards.values import has_hidden_bits, is_dithered, note_origin, store, store_from
 
 Weights = str | os.PathLike[str] | Callable[[nn.Module], object] | None
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from precisionwrap import fields
 from precisionwrap.errors import PolicyError
+from precisionwrap.policy import fields
 
 
 @dataclass(frozen=True, kw_only=True)

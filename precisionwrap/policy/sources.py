@@ -11,11 +11,10 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from precisionwrap import fields
 from precisionwrap.errors import PolicyError, closest
-from precisionwrap.policy import BackendConfig, Policy, as_plain
+from precisionwrap.policy import BackendConfig, Policy, as_plain, fields
 
-_PACKAGE = Path(__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 MAX_FILE_BYTES = 256 * 1024

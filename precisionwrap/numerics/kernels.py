@@ -6,7 +6,7 @@ Every option is a number in `scalars`, so a new rate, step or option never recom
 import torch
 from torch import Tensor
 
-from precisionwrap.optim import noise, rounding
+from precisionwrap.numerics import noise, rounding
 
 
 def adam(

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 if TYPE_CHECKING:
-    from precisionwrap.runtime import Runtime
+    from precisionwrap.runtime.runtime import Runtime
 
 _owners = WeakIdKeyDictionary()
 _names = WeakIdKeyDictionary()

@@ -3,9 +3,9 @@
 import torch
 
 from precisionwrap.errors import warn
-from precisionwrap.fields import dtype_name
 from precisionwrap.policy import Policy
-from precisionwrap.shard import Shard
+from precisionwrap.policy.fields import dtype_name
+from precisionwrap.shards.shard import Shard
 
 MANY_MICRO_BATCHES = 8
 

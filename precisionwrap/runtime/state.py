@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from precisionwrap.base.world import World
 from precisionwrap.errors import PolicyError, some
-from precisionwrap.optim.weights import note_origin, store
-from precisionwrap.plan import TensorPlan
-from precisionwrap.runtime import Runtime, runtime_of
-from precisionwrap.shard import Shard
-from precisionwrap.world import World
+from precisionwrap.plan.plan import TensorPlan
+from precisionwrap.runtime.runtime import Runtime, runtime_of
+from precisionwrap.shards.shard import Shard
+from precisionwrap.shards.values import note_origin, store
 
 
 def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Tensor]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from precisionwrap import modules
+from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError
-from precisionwrap.exclusions import Exclusions, is_norm
+from precisionwrap.plan.exclusions import Exclusions, is_norm
 from precisionwrap.policy import BackendConfig
 
 # Below this many elements, a leaf's own collectives cost more than sharding it saves.

@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from precisionwrap import modules
 from precisionwrap.backends import has_float8
+from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError
-from precisionwrap.exclusions import find_exclusions
+from precisionwrap.plan.exclusions import find_exclusions
 from precisionwrap.policy import Policy
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from precisionwrap import torch_private
+from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError
 
 T = TypeVar("T")

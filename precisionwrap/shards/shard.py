@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from precisionwrap.plan import TensorPlan
-from precisionwrap.world import World
+from precisionwrap.base.world import World
+from precisionwrap.plan.plan import TensorPlan
 
 if TYPE_CHECKING:
     from precisionwrap.optim.norm import Measurement

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precisionwrap import modules
-from precisionwrap.nested import map_tensors, tensors_in
-from precisionwrap.plan import Plan
+from precisionwrap.base import modules
+from precisionwrap.base.nested import map_tensors, tensors_in
+from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import Policy
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]

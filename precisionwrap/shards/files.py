@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from precisionwrap import modules
+from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError
 
 DTYPES = {

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from precisionwrap.optim import noise, rounding
-from precisionwrap.plan import TensorPlan
+from precisionwrap.numerics import noise, rounding
+from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.policy import Policy
-from precisionwrap.shard import Shard
+from precisionwrap.shards.shard import Shard
 
 _SPAN = 1 << 18  # elements at a time, which bounds the temporaries
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from precisionwrap import modules, torch_private
+from precisionwrap.base import modules, torch_private
 from precisionwrap.policy import Policy
 
 _NORM_NAME = re.compile(r"Norm(alization)?(\d+[dD]?|Gated)?$")

@@ -9,11 +9,11 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from precisionwrap import modules, torch_private
+from precisionwrap.base import modules, torch_private
 from precisionwrap.errors import PolicyError
-from precisionwrap.exclusions import Exclusions, find_exclusions, is_norm
+from precisionwrap.plan.exclusions import Exclusions, find_exclusions, is_norm
+from precisionwrap.plan.units import find_units
 from precisionwrap.policy import BackendConfig, Policy
-from precisionwrap.units import find_units
 
 Returns = Literal["caller", "compute", "fp32"]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from precisionwrap import torch_private
+from precisionwrap.base import torch_private
 from precisionwrap.errors import warn
 
 _failed = False

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precisionwrap import registry, torch_private
-from precisionwrap.accumulate import Accumulator
 from precisionwrap.backends import Backend
-from precisionwrap.casting import cast_floats, explain_mismatch, rewrap_kept
+from precisionwrap.base import torch_private
+from precisionwrap.base.nested import tensors_in
 from precisionwrap.errors import PolicyError, some
-from precisionwrap.nested import tensors_in
-from precisionwrap.optim.scale import LossScaler, running_scale
-from precisionwrap.plan import Plan
-from precisionwrap.shard import Shard
+from precisionwrap.plan.plan import Plan
+from precisionwrap.runtime import registry
+from precisionwrap.runtime.accumulate import Accumulator
+from precisionwrap.runtime.casting import cast_floats, explain_mismatch, rewrap_kept
+from precisionwrap.runtime.scale import LossScaler, running_scale
+from precisionwrap.shards.shard import Shard
 
 
 class Runtime:

@@ -1,0 +1,1 @@
+"""What every layer needs: torch's private names, module trees, containers and the ranks."""

@@ -1,0 +1,1 @@
+"""Noise, rounding and update kernels: pure functions of tensors."""

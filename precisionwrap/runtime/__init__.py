@@ -1,0 +1,1 @@
+"""What happens around each forward and backward of a wrapped model."""
