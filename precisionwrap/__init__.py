@@ -4,7 +4,7 @@ from precisionwrap.checkpoint.export import export
 from precisionwrap.checkpoint.load import load_checkpoint
 from precisionwrap.checkpoint.save import save_checkpoint
 from precisionwrap.describe import describe
-from precisionwrap.errors import PolicyError
+from precisionwrap.errors import CheckpointError, PolicyError, PrecisionWarning
 from precisionwrap.optim.clip import clip_grad_norm_
 from precisionwrap.optim.groups import param_groups
 from precisionwrap.optim.optimizer import wrap_optimizer
@@ -13,10 +13,14 @@ from precisionwrap.policy.sources import load_policy
 from precisionwrap.runtime.state import full_grads, full_state_dict
 from precisionwrap.wrap import no_sync, wrap_model
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BackendConfig",
+    "CheckpointError",
     "Policy",
     "PolicyError",
+    "PrecisionWarning",
     "clip_grad_norm_",
     "describe",
     "export",

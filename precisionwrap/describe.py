@@ -11,7 +11,6 @@ from precisionwrap.policy import DynamicScale, Policy
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
 from precisionwrap.runtime.runtime import runtime_of
-from precisionwrap.shards.values import has_hidden_bits, is_dithered, state_dtype
 
 
 class Table(str):
@@ -23,31 +22,41 @@ def describe(model: nn.Module) -> str:
     """A table of the model's tensors: their dtypes, the reason for each exclusion, and the memory."""
     runtime = runtime_of(model)
     backend = runtime.backend
-    ways = backend.ways if backend.is_sharded else None
-    return _render(runtime.model, runtime.plan, runtime.policy, backend.layout, runtime.world.size, ways)
+    shard_count = backend.shard_count if backend.is_sharded else None
+    return _render(
+        runtime.model, runtime.plan, runtime.policy, backend.layout, runtime.world.size, shard_count
+    )
 
 
 def preview(
-    model: nn.Module, policy: PolicySource, backend: BackendSource, world_size: int, ways: int | None = None
+    model: nn.Module,
+    policy: PolicySource,
+    backend: BackendSource,
+    world_size: int,
+    shard_count: int | None = None,
 ) -> str:
-    """What `describe` would say on `world_size` ranks, sharded `ways` ways (by default, over all).
+    """What `describe` would say on `world_size` ranks, of which `shard_count` share one copy (by default, all).
 
     It needs no process group and no weights, and leaves the model as it is.
     """
     policy, config = load_policy(policy), load_backend(backend, world_size)
-    plan, spread = make_plan(model, policy, config), backend_class(config.name)
-    spread.adjust(plan)
+    plan, kind = make_plan(model, policy, config), backend_class(config.name)
+    kind.adjust(plan)
     if policy.float8:
         plan.notes += float8.choose_linears(model, policy)[1]
-    if not spread.is_sharded:
+    if not kind.is_sharded:
         return _render(model, plan, policy, config.name, world_size, None)
-    return _render(model, plan, policy, f"{config.name} ({config.shard})", world_size, ways or world_size)
+    return _render(
+        model, plan, policy, f"{config.name} ({config.shard})", world_size, shard_count or world_size
+    )
 
 
-def _render(model: nn.Module, plan: Plan, policy: Policy, layout: str, ranks: int, ways: int | None) -> Table:
+def _render(
+    model: nn.Module, plan: Plan, policy: Policy, layout: str, ranks: int, shard_count: int | None
+) -> Table:
     groups: dict[tuple[str, ...], list[TensorPlan]] = {}
     for tensor in plan.tensors:
-        groups.setdefault(_columns(tensor, policy, sharded=ways is not None), []).append(tensor)
+        groups.setdefault(_columns(tensor, policy, sharded=shard_count is not None), []).append(tensor)
     rows: list[tuple[str, ...]] = [("", "tensors", "elements", "stored", "computed", "notes")]
     examples = [""]
     for (kind, *rest), tensors in groups.items():
@@ -55,7 +64,7 @@ def _render(model: nn.Module, plan: Plan, policy: Policy, layout: str, ranks: in
         examples.append(some(dict.fromkeys(modules.starred(t.name) for t in tensors), limit=2))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
 
-    units = f", {sum(bool(unit.sharded) for unit in plan.units)} units" if ways else ""
+    units = f", {sum(bool(unit.sharded) for unit in plan.units)} units" if shard_count else ""
     lines = [
         f"{type(modules.unwrapped(model)).__name__} on {layout}, {ranks} rank{'s' * (ranks != 1)}{units}",
         "",
@@ -66,16 +75,16 @@ def _render(model: nn.Module, plan: Plan, policy: Policy, layout: str, ranks: in
             for i, (c, w) in enumerate(zip(row, widths, strict=True))
         ]
         lines += ["  ".join(cells).rstrip(), *([f"  {example}"] if example else [])]
-    return Table("\n".join([*lines, "", *_settings(policy), *plan.notes, _memory(plan, policy, ways)]))
+    return Table("\n".join([*lines, "", *_settings(policy), *plan.notes, _memory(plan, policy, shard_count)]))
 
 
 def _columns(tensor: TensorPlan, policy: Policy, sharded: bool) -> tuple[str, ...]:
     kind = "buffers" if tensor.is_buffer else "trainable" if tensor.trainable else "frozen"
-    stored = dtype_name(tensor.storage) + " + 8 bits" * has_hidden_bits(tensor, policy)
+    stored = dtype_name(tensor.storage) + " + 8 bits" * tensor.hidden_bits
     notes = [
         tensor.kept,
         tensor.quantised and "quantised",
-        is_dithered(tensor, tensor.arrived, policy) and "dithered",
+        tensor.dithered and "dithered",
         sharded and tensor.whole and not tensor.is_buffer and "whole on every rank",
     ]
     return kind, stored, dtype_name(tensor.compute), "; ".join(note for note in notes if note)
@@ -99,14 +108,14 @@ def _settings(policy: Policy) -> list[str]:
     ]
 
 
-def _memory(plan: Plan, policy: Policy, ways: int | None) -> str:
+def _memory(plan: Plan, policy: Policy, shard_count: int | None) -> str:
     total = per_rank = 0.0
     for tensor in plan.params:
         each = tensor.storage.itemsize
         if tensor.trainable:
-            each += each + 2 * state_dtype(tensor, policy).itemsize + has_hidden_bits(tensor, policy)
+            each += each + 2 * tensor.state_dtype.itemsize + tensor.hidden_bits
         total += each * tensor.numel
-        per_rank += each * tensor.numel / (ways if ways and not tensor.whole else 1)
+        per_rank += each * tensor.numel / (shard_count if shard_count and not tensor.whole else 1)
     count = max(1, sum(tensor.numel for tensor in plan.params))
     unit, size = ("GiB", 2**30) if per_rank >= 2**30 else ("MiB", 2**20)
     return (

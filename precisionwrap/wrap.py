@@ -1,6 +1,5 @@
 """`wrap_model`: the order of operations, the same for one process as for many."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,9 +7,10 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from precisionwrap.backends import backend_class, refuse_parallel
+from precisionwrap.backends import backend_class, has_float8, refuse_parallel
 from precisionwrap.base.world import World, connect
 from precisionwrap.errors import PolicyError, warn
+from precisionwrap.libraries import torchao
 from precisionwrap.optim.guards import watch_stock_optimizers
 from precisionwrap.plan import float8
 from precisionwrap.plan.plan import Plan, make_plan
@@ -50,36 +50,36 @@ def wrap_model(
     with world.together():
         policy, config = load_policy(policy), load_backend(backend, world.size)
         _refuse_wrapped(model)
-        float8.check_hardware(policy, world.device)
+        _require_float8_hardware(policy, world.device)
         linears, notes = float8.choose_linears(model, policy) if policy.float8 else (set(), [])
         stored = {} if weights is None or callable(weights) else find_stored(weights, model)
-        arrived = {name: entry.dtype for name, entry in stored.items()}
-        plan = make_plan(model, policy, config, arrived)
+        in_files = {name: entry.dtype for name, entry in stored.items()}
+        plan = make_plan(model, policy, config, in_files)
     _require_agreement(world, policy, config, plan, weights)
     loader = Loader(plan, policy, world, stored, weights)
     _warn_of_losses(policy, plan)
 
     if policy.float8:  # this replaces modules, so the plan is made again
-        float8.convert(model, linears, emulate=policy.float8.emulate)
-        plan = make_plan(model, policy, config, arrived)
+        torchao.convert_to_float8(model, linears, emulate=policy.float8.emulate)
+        plan = make_plan(model, policy, config, in_files)
         plan.notes += notes
     for tensor in plan.params:
         registry.note_unwrapped(tensor.get(), tensor.name)
     install_casts(plan, policy, world.device)
 
     # One unit is whole at a time, and files are read after sharding, when each rank knows its ranges.
-    spread = backend_class(config.name)(model, policy, config, world, mesh)
-    spread.adjust(plan)
+    wrapper = backend_class(config.name)(model, policy, config, world, mesh)
+    wrapper.adjust(plan)
     shards = {}
     for unit in plan.units:
         loader.materialise(unit)
-        placed = spread.place(unit)
+        placed = wrapper.place(unit)
         loader.fill(placed)
         shards.update({shard.plan: shard for shard in placed})
-    spread.finish([shards[tensor] for tensor in plan.params])
+    wrapper.finish([shards[tensor] for tensor in plan.params])
 
     watch_stock_optimizers()
-    return WrappedModel(Runtime(model, plan, spread))
+    return WrappedModel(Runtime(model, plan, wrapper))
 
 
 @contextmanager
@@ -110,16 +110,24 @@ def _refuse_wrapped(model: nn.Module) -> None:
     refuse_parallel(model)
 
 
+def _require_float8_hardware(policy: Policy, device: torch.device) -> None:
+    if policy.float8 is not None and not policy.float8.emulate and not has_float8(device):
+        raise PolicyError(
+            f"float8 is set, but {device} has no float8 arithmetic. "
+            "Set float8.emulate=true to study its numbers, or use fp32_master."
+        )
+
+
 def _require_agreement(
     world: World, policy: Policy, config: BackendConfig, plan: Plan, weights: Weights
 ) -> None:
     facts = {f"policy.{key}": value for key, value in as_plain(policy).items()}
     facts |= {f"backend.{key}": value for key, value in as_plain(config).items()}
-    facts["weights"] = "files" if isinstance(weights, str | os.PathLike) else weights and "a function"
+    if weights is not None:
+        facts["weights"] = "a function" if callable(weights) else "files"
     for tensor in plan.tensors:
-        facts[tensor.name] = (
-            f"{'trainable ' * tensor.trainable}{dtype_name(tensor.arrived)} {list(tensor.shape)}"
-        )
+        kind = "trainable " if tensor.trainable else ""
+        facts[tensor.name] = f"{kind}{dtype_name(tensor.original_dtype)} {list(tensor.shape)}"
     first, *others = world.gather(facts)
     for rank, theirs in enumerate(others, start=1):
         for key in {**first, **theirs}:

@@ -21,7 +21,7 @@ class ModelConfig:
             raise RecipeError(f"model.config is {self.config!r}. Use a mapping of the model's own settings.")
         if self.name is None and "model_type" not in self.config:
             raise RecipeError("model.name is null. Name a model on the hub or a folder, or use model=tiny.")
-        fields.settle(self, name=_path("model.name", self.name))
+        fields.assign(self, name=_path("model.name", self.name))
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class DatasetConfig:
         if self.path is not None and self.name is not None:
             raise RecipeError("dataset.path and dataset.name are both set. Give a file or a hub dataset.")
         fields.integer("dataset.held_out", self.held_out, 0)
-        fields.settle(
+        fields.assign(
             self,
             path=_path("dataset.path", self.path),
             name=_path("dataset.name", self.name),
@@ -98,7 +98,7 @@ class LoraConfig:
         fields.flag("lora.merge", self.merge)
         if _at_least_zero("lora.dropout", self.dropout) >= 1:
             raise RecipeError(f"lora.dropout is {self.dropout!r}. Use a share below 1.")
-        fields.settle(self, targets=fields.patterns("lora.targets", self.targets))
+        fields.assign(self, targets=fields.patterns("lora.targets", self.targets))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,9 +163,9 @@ class Config:
             raise RecipeError(f"replicas is {self.replicas}. Use a number that divides {self.nproc} ranks.")
         if (output_dir := _path("output_dir", self.output_dir)) is None:
             raise RecipeError("output_dir is null. Name a folder, or leave it out.")
-        fields.settle(self, output_dir=Path(output_dir).absolute())
+        fields.assign(self, output_dir=Path(output_dir).absolute())
         if not isinstance(self.resume, bool):
-            fields.settle(self, resume=Path(path) if (path := _path("resume", self.resume)) else False)
+            fields.assign(self, resume=Path(path) if (path := _path("resume", self.resume)) else False)
 
     @property
     def global_batch(self) -> int:

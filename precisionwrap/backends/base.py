@@ -42,7 +42,7 @@ class Backend:
         self.caster = Caster(self.to_plain)
         self.shards: list[Shard] = []
         self.layout = config.name
-        self.ways = 1  # how many ranks share one copy of the weights
+        self.shard_count = 1  # how many ranks share one copy of the weights
 
     @classmethod
     def adjust(cls, plan: Plan) -> None:

@@ -64,7 +64,7 @@ class Fsdp2(ShardedBackend):
 
     def _sharded(self, tensor: TensorPlan) -> Shard:
         rows = tensor.shape[0]
-        first = min(rows, math.ceil(rows / self.ways) * self.mesh.get_local_rank(self.mesh.ndim - 1))
+        first = min(rows, math.ceil(rows / self.shard_count) * self.mesh.get_local_rank(self.mesh.ndim - 1))
         param: Any = tensor.get()
         return Shard(tensor, param, first * (tensor.numel // rows), self.first_replica, _local)
 

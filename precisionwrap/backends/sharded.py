@@ -33,7 +33,7 @@ class ShardedBackend(Backend):
             )
         self.mesh = mesh
         self.first_replica = self.mesh.ndim == 1 or self.mesh.get_local_rank(0) == 0
-        self.ways = self.mesh.shape[-1]
+        self.shard_count = self.mesh.shape[-1]
         self.layout = f"{config.name} ({config.shard}, mesh {' x '.join(map(str, self.mesh.shape))})"
         self.units: dict[nn.Module, str] = {}  # each wrapped unit but the root
         self._checked = world.size == 1

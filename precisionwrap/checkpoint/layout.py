@@ -11,7 +11,7 @@ import torch
 from precisionwrap.base import torch_private
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.runtime.runtime import Runtime
-from precisionwrap.shards.values import is_dithered, sample_positions
+from precisionwrap.shards.values import sample_positions
 
 
 def export_layout(runtime: Runtime) -> dict[str, Any]:
@@ -66,9 +66,9 @@ def gather_origins(runtime: Runtime) -> dict[str, Any]:
             values, plan = torch.zeros_like(shard.origin), shard.plan
             for indices, numbers in (part[shard.name] for part in parts if shard.name in part):
                 values[indices] = torch.tensor(numbers)
-            dithered = is_dithered(plan, plan.arrived, runtime.policy)
+            dithered = plan.dithered
             origins[shard.name] = {
                 "values": values,
-                "dithered": dtype_name(plan.arrived) if dithered else None,
+                "dithered": dtype_name(plan.original_dtype) if dithered else None,
             }
     return origins

@@ -8,13 +8,13 @@ from torch.optim import Optimizer
 
 from precisionwrap.checkpoint.tensors import Piece, Reader
 from precisionwrap.errors import CheckpointError, some
+from precisionwrap.libraries import torchao
 from precisionwrap.numerics import noise, rounding
 from precisionwrap.optim.optimizer import WrappedOptimizer
 from precisionwrap.optim.update import MOMENTS, SPAN
 from precisionwrap.policy import has_update_rule
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
-from precisionwrap.shards.values import state_dtype
 
 # State that torch keeps as one number for each parameter, which on a scalar parameter would look elementwise.
 _HOST_COUNTERS = ("step", "mu_product")
@@ -56,8 +56,7 @@ class OptimizerState:
                         and value.shape == shard.param.shape
                         and key not in _COUNTERS
                     ):
-                        local = shard.unwrap(value)
-                        local = local.dequantize() if hasattr(local, "block_size") else local  # torchao's
+                        local = torchao.dequantised(shard.unwrap(value))
                         pieces[_key(shard, key)] = Piece(local.detach().reshape(-1), shard.shape, shard.start)
                         elementwise.append(key)
                     else:
@@ -142,7 +141,7 @@ class OptimizerState:
     ) -> None:
         """Bring moments to this policy's dtype, in place."""
         policy = self._runtime.policy
-        dtype = state_dtype(shard.plan, policy)
+        dtype = shard.plan.state_dtype
         keys = [
             key
             for key, value in flat.items()
@@ -176,9 +175,8 @@ def _key(shard: Shard, state_key: str) -> str:
 
 def _like(shard: Shard, owner: Any, key: str, values: Tensor) -> Tensor:
     """State of the kind that the optimizer itself would make for this parameter."""
-    if hasattr(owner, "_new_buffer"):  # torchao's, which quantises again as it is copied into
-        tensor = owner._new_buffer(shard.param.detach(), key == "exp_avg")
-    else:
+    tensor = torchao.new_moment(owner, shard.param, key)
+    if tensor is None:
         tensor = torch.empty_like(shard.param, dtype=values.dtype)
     local = shard.unwrap(tensor)
     local.copy_(values.view(local.shape).to(local.device))

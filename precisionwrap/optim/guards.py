@@ -9,6 +9,7 @@ from torch import Tensor, optim
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from precisionwrap.errors import PolicyError
+from precisionwrap.libraries import torchao
 from precisionwrap.policy import Policy, has_update_rule
 from precisionwrap.runtime import registry
 from precisionwrap.runtime.runtime import Runtime
@@ -44,7 +45,7 @@ def refuse_stale(param: Tensor) -> None:
 def refuse_shape_dependent(optimizer: Optimizer, runtime: Runtime) -> None:
     if runtime.backend.keeps_shapes or isinstance(optimizer, _ELEMENTWISE):
         return
-    if not getattr(optimizer, "elementwise", type(optimizer).__module__.startswith("torchao.")):
+    if not getattr(optimizer, "elementwise", torchao.is_its_optimizer(optimizer)):
         raise PolicyError(
             f"{type(optimizer).__name__} may depend on each weight's shape, but {runtime.backend.config.name} "
             "shows it flat pieces. Use fsdp2 or ddp, or set `optimizer.elementwise = True` if it does not."

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, warn
+from precisionwrap.libraries import torchao
 from precisionwrap.optim import guards, stock, update
 from precisionwrap.optim.clip import EPSILON
 from precisionwrap.optim.norm import Measurement, measure
@@ -78,7 +79,7 @@ class WrappedOptimizer(Optimizer):
                     )
         self._held()
         for inner in optimizers:
-            stock.adapt(inner)
+            torchao.mend_moment_dtypes(inner)
         for runtime in runtimes:
             runtime.scaler = runtimes[0].scaler
 

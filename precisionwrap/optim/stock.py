@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precisionwrap.base import torch_private
+from precisionwrap.libraries import torchao
 from precisionwrap.numerics import noise
 from precisionwrap.optim import guards
 from precisionwrap.shards.shard import Shard
@@ -41,24 +42,12 @@ def step(
             del inner.grad_scale
 
 
-def adapt(optimizer: Any) -> None:
-    """On FSDP2, torchao's quantised moments for a 16-bit weight disagree with themselves on their dtype, and
-    the first step fails. Made as for an fp32 weight, they hold the same bytes."""
-    if make := getattr(optimizer, "_new_buffer", None):
-
-        def new_buffer(param: Tensor, signed: bool) -> Tensor:
-            buffer = make(param, signed)
-            return buffer if buffer.dtype == param.dtype else make(param.to(buffer.dtype), signed)
-
-        optimizer._new_buffer = new_buffer
-
-
 @contextmanager
 def _same_noise_on_all_ranks(
     optimizer: Optimizer, device: torch.device, seed: int, count: int
 ) -> Iterator[None]:
     """torchao rounds with the global generator, which would part replicas that are seeded apart."""
-    if not getattr(optimizer, "bf16_stochastic_round", False):
+    if not torchao.rounds_with_global_generator(optimizer):
         yield
         return
     on_cpu = device.type == "cpu"

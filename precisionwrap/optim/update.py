@@ -13,7 +13,6 @@ from precisionwrap.errors import PolicyError
 from precisionwrap.numerics import fusion, kernels, noise, rounding
 from precisionwrap.policy import Policy
 from precisionwrap.shards.shard import Shard
-from precisionwrap.shards.values import state_dtype
 
 Group = Mapping[str, Any]
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
@@ -122,6 +121,6 @@ def _prepare_sgd(
 
 def _ensure(state: dict[str, Any], name: str, shard: Shard, policy: Policy) -> None:
     if state.get(name) is None:
-        dtype = state_dtype(shard.plan, policy)
+        dtype = shard.plan.state_dtype
         zero = rounding.INT8_ZERO_V if dtype == torch.int8 and name == "exp_avg_sq" else 0
         state[name] = torch.full_like(shard.param, zero, dtype=dtype)

@@ -1,13 +1,12 @@
 """Which modules and parameters stay in fp32, and why."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from precisionwrap.base import modules, torch_private
+from precisionwrap.libraries import transformers
 from precisionwrap.policy import Policy
 
 _NORM_NAME = re.compile(r"Norm(alization)?(\d+[dD]?|Gated)?$")
@@ -35,57 +34,66 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def find_exclusions(model: nn.Module, policy: Policy) -> Exclusions:
-    named = list(modules.named_modules(model))
-    params = modules.held(model)
-    by_name = {name: param for param, slots in params for name in slots}
+    """The first reason that applies to a module is the one that `describe` shows."""
     kept = Exclusions()
-
     if policy.keep_fp32.norms:
-        for _, module in named:
-            if is_norm(module):
-                kept.keep(module, "norm layer")
-    classes = {module: {cls.__name__ for cls in type(module).__mro__} for _, module in named}
-    for wanted in policy.keep_fp32.classes:
-        found = modules.matching("keep_fp32.classes", wanted, set().union(*classes.values()), model)
-        for module in classes:
-            if classes[module] & found:
-                kept.keep(module, f"keep_fp32.classes: {wanted}")
+        for module in filter(is_norm, model.modules()):
+            kept.keep(module, "norm layer")
+    for class_name in policy.keep_fp32.classes:
+        for module in _instances(model, class_name):
+            kept.keep(module, f"keep_fp32.classes: {class_name}")
 
-    names = [name for name, _ in named] + list(by_name)
-    selections = [
-        (modules.matching("keep_fp32.names", glob, names, model), f"keep_fp32.names: {glob}")
-        for glob in policy.keep_fp32.names
-    ]
-    for request in _requests(model, policy.compute_dtype):
-        selections.append(({n for n in names if f".{request}." in f".{n}."}, f"the model asks: {request}"))
-    for selected, reason in selections:
-        for name, module in named:
-            if name in selected:
-                kept.keep(module, reason)
-        for name in selected & by_name.keys():
-            kept.params.setdefault(id(by_name[name]), reason)
+    named = _by_name(model)
+    for glob in policy.keep_fp32.names:
+        selected = modules.matching("keep_fp32.names", glob, named, model)
+        _keep_named(kept, named, selected, f"keep_fp32.names: {glob}")
+    for request in transformers.names_to_keep(model, policy.compute_dtype):
+        selected = {name for name in named if f".{request}." in f".{name}."}
+        _keep_named(kept, named, selected, f"the model asks: {request}")
 
-    # A leaf computes in one dtype, so a kept weight takes along its bias, and any leaf tied to it.
-    leaves = [
-        (param, module)
-        for param, slots in params
-        for module, _ in slots.values()
-        if modules.is_leaf(module) and modules.is_callable(module)
-    ]
-    while todo := [
-        (p, module) for p, module in leaves if id(p) in kept.params and module not in kept.modules
-    ]:
-        for param, module in todo:
-            kept.keep(module, kept.params[id(param)])
+    _keep_whole_leaves(kept, model)
     return kept
 
 
-def _requests(model: nn.Module, compute_dtype: torch.dtype) -> Iterator[str]:
-    """What Hugging Face models ask to keep: one list is meant for fp16, the other for both 16-bit types."""
-    lists = {
-        torch.float16: ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),
-        torch.bfloat16: ("_keep_in_fp32_modules_strict",),
-    }.get(compute_dtype, ())
-    yield from sorted(
-        {name for m in model.modules() for key in lists for name in getattr(m, key, None) or ()}
-    )
+def _instances(model: nn.Module, class_name: str) -> list[nn.Module]:
+    """The modules that have a class of this name, which may be a glob, among their bases."""
+    bases = {module: {cls.__name__ for cls in type(module).__mro__} for module in model.modules()}
+    found = modules.matching("keep_fp32.classes", class_name, set().union(*bases.values()), model)
+    return [module for module in bases if bases[module] & found]
+
+
+def _by_name(model: nn.Module) -> dict[str, nn.Module | Tensor]:
+    """Every module and parameter under each of its names. Of a wrapper and its module, the wrapper."""
+    named: dict[str, nn.Module | Tensor] = {}
+    for name, module in modules.named_modules(model):
+        named.setdefault(name, module)
+    for param, slots in modules.held(model):
+        named.update(dict.fromkeys(slots, param))
+    return named
+
+
+def _keep_named(
+    kept: Exclusions, named: dict[str, nn.Module | Tensor], selected: set[str], reason: str
+) -> None:
+    for name, member in named.items():
+        if name not in selected:
+            continue
+        if isinstance(member, nn.Module):
+            kept.keep(member, reason)
+        else:
+            kept.params.setdefault(id(member), reason)
+
+
+def _keep_whole_leaves(kept: Exclusions, model: nn.Module) -> None:
+    """A leaf computes in one dtype, so a kept weight takes along its bias, and any leaf tied to it."""
+    leaves = [
+        (param, module)
+        for param, slots in modules.held(model)
+        for module, _ in slots.values()
+        if modules.is_leaf(module) and modules.is_callable(module)
+    ]
+    while partly_kept := [
+        (p, leaf) for p, leaf in leaves if id(p) in kept.params and leaf not in kept.modules
+    ]:
+        for param, leaf in partly_kept:
+            kept.keep(leaf, kept.params[id(param)])

@@ -1,11 +1,10 @@
 """Choosing the linear layers that torchao runs in float8."""
 
-import torch
 from torch import nn
 
-from precisionwrap.backends import has_float8
 from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError
+from precisionwrap.libraries import transformers
 from precisionwrap.plan.exclusions import find_exclusions
 from precisionwrap.policy import Policy
 
@@ -14,7 +13,7 @@ def choose_linears(model: nn.Module, policy: Policy) -> tuple[set[nn.Module], li
     """The layers to convert, and lines for `describe` on what was converted and skipped."""
     kept = find_exclusions(model, policy).modules
     linears = {module: name for name, module in modules.named_modules(model) if isinstance(module, nn.Linear)}
-    head = getattr(model, "get_output_embeddings", lambda: None)() or next(reversed(linears), None)
+    head = transformers.output_head(model) or next(reversed(linears), None)
     chosen: set[nn.Module] = set()
     skipped: dict[str, dict[str, None]] = {}
     for linear, name in linears.items():
@@ -37,22 +36,3 @@ def choose_linears(model: nn.Module, policy: Policy) -> tuple[set[nn.Module], li
         )
     emulated = " (emulated)" if policy.float8 and policy.float8.emulate else ""
     return chosen, [f"float8{emulated} runs {len(chosen)} of {len(linears)} linear layers", *notes]
-
-
-def check_hardware(policy: Policy, device: torch.device) -> None:
-    if policy.float8 is not None and not policy.float8.emulate and not has_float8(device):
-        raise PolicyError(
-            f"float8 is set, but {device} has no float8 arithmetic. "
-            "Set float8.emulate=true to study its numbers, or use fp32_master."
-        )
-
-
-def convert(model: nn.Module, chosen: set[nn.Module], *, emulate: bool) -> None:
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-    convert_to_float8_training(
-        model,
-        module_filter_fn=lambda module, _: module in chosen,
-        # The hardware needs the token count, an inner dimension in backward, to be a multiple of 16 too.
-        config=Float8LinearConfig(emulate=emulate, pad_inner_dim=True),
-    )

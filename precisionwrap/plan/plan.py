@@ -24,9 +24,14 @@ class TensorPlan:
 
     slots: dict[str, modules.Slot]
     shape: torch.Size
-    arrived: torch.dtype
+    original_dtype: torch.dtype  # in the model or the files, before wrapping
     storage: torch.dtype
     compute: torch.dtype
+    state_dtype: torch.dtype = torch.float32  # of the optimizer's moments
+    hidden_bits: bool = False  # master24 holds one more byte of each element
+    dither_dtype: torch.dtype | None = (
+        None  # values that are loaded in this dtype get noise in their low bits
+    )
     is_buffer: bool = False
     trainable: bool = False
     quantised: bool = False
@@ -42,6 +47,11 @@ class TensorPlan:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def dithered(self) -> bool:
+        """Whether its first values are given noise."""
+        return self.original_dtype == self.dither_dtype
 
     @property
     def saved_names(self) -> list[str]:
@@ -99,38 +109,32 @@ class Plan:
 
 
 def make_plan(
-    model: nn.Module, policy: Policy, config: BackendConfig, arrived: Mapping[str, torch.dtype] | None = None
+    model: nn.Module, policy: Policy, config: BackendConfig, in_files: Mapping[str, torch.dtype] | None = None
 ) -> Plan:
-    """`arrived` gives the dtypes of tensors whose values will come from a file."""
+    """`in_files` gives the dtypes of the tensors whose values will come from a file."""
     _refuse_unsupported(model)
-    kept, arrived = find_exclusions(model, policy), arrived or {}
-    params = [
-        _plan_param(
-            param, slots, arrived.get(next(iter(slots)), param.dtype), policy, kept.params.get(id(param))
-        )
-        for param, slots in modules.held(model)
-    ]
-    buffers = []
-    for buffer, slots in modules.held(model, buffers=True):
-        dtype = buffer.dtype if _is_quantised(buffer) else policy.buffer_dtype
-        buffers.append(TensorPlan(slots, buffer.shape, buffer.dtype, dtype, dtype, is_buffer=True))
+    kept, in_files = find_exclusions(model, policy), in_files or {}
+    params = []
+    for param, slots in modules.held(model):
+        original_dtype = in_files.get(next(iter(slots)), param.dtype)
+        params.append(_plan_param(param, slots, original_dtype, policy, kept.params.get(id(param))))
+    buffers = [_plan_buffer(buffer, slots, policy) for buffer, slots in modules.held(model, buffers=True)]
 
-    units = [
-        Unit(
-            name,
-            module,
-            *((torch.float32,) * 2 if module in kept.modules else (policy.param_dtype, policy.compute_dtype)),
-        )
-        for module, name in {**find_units(model, config, kept), model: ""}.items()
-    ]
-    home: dict[nn.Module, Unit] = {}
+    units = []
+    for module, name in {**find_units(model, config, kept), model: ""}.items():
+        if module in kept.modules:
+            units.append(Unit(name, module, torch.float32, torch.float32))
+        else:
+            units.append(Unit(name, module, policy.param_dtype, policy.compute_dtype))
+    innermost: dict[nn.Module, Unit] = {}
     for unit in units:
         for module in unit.module.modules():
-            home.setdefault(module, unit)
+            innermost.setdefault(module, unit)
     for tensor in params + buffers:
-        unit = home[tensor.slots[tensor.name][0]]
-        unit.tensors.append(tensor)
-        tensor.whole, tensor.from_file = _why_whole(tensor, unit), tensor.name in arrived
+        module, _ = tensor.slots[tensor.name]
+        innermost[module].tensors.append(tensor)
+        tensor.whole = _why_whole(tensor, innermost[module])
+        tensor.from_file = tensor.name in in_files
 
     outermost: dict[nn.Module, Returns] = {}
     _find_outermost(model, kept, outermost)
@@ -150,7 +154,11 @@ def narrow_to_one_dtype(unit: Unit) -> None:
 
 
 def _plan_param(
-    param: Tensor, slots: dict[str, modules.Slot], arrived: torch.dtype, policy: Policy, kept: str | None
+    param: Tensor,
+    slots: dict[str, modules.Slot],
+    original_dtype: torch.dtype,
+    policy: Policy,
+    kept: str | None,
 ) -> TensorPlan:
     if _is_quantised(param):
         if param.requires_grad:
@@ -168,11 +176,31 @@ def _plan_param(
             opaque=_is_opaque(param),
         )
     if kept:
-        storage = compute = torch.float32
+        storage = compute = state_dtype = torch.float32
     else:
         compute = policy.compute_dtype
-        storage = compute if arrived == compute and not param.requires_grad else policy.param_dtype
-    return TensorPlan(slots, param.shape, arrived, storage, compute, trainable=param.requires_grad, kept=kept)
+        storage = compute if original_dtype == compute and not param.requires_grad else policy.param_dtype
+        state_dtype = policy.state_dtype or storage
+    hidden_bits = policy.update == "master24" and param.requires_grad and not kept
+    # A master weight at the centre of its 16-bit cell must move half a step before forward sees a change.
+    stored_wider = compute != torch.float32 and (storage == torch.float32 or hidden_bits)
+    return TensorPlan(
+        slots,
+        param.shape,
+        original_dtype,
+        storage,
+        compute,
+        state_dtype=state_dtype,
+        hidden_bits=hidden_bits,
+        dither_dtype=compute if policy.dither and param.requires_grad and stored_wider else None,
+        trainable=param.requires_grad,
+        kept=kept,
+    )
+
+
+def _plan_buffer(buffer: Tensor, slots: dict[str, modules.Slot], policy: Policy) -> TensorPlan:
+    dtype = buffer.dtype if _is_quantised(buffer) else policy.buffer_dtype
+    return TensorPlan(slots, buffer.shape, buffer.dtype, dtype, dtype, is_buffer=True)
 
 
 def _is_quantised(tensor: Tensor) -> bool:

@@ -19,7 +19,7 @@ class KeepFp32:
     names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        fields.settle(
+        fields.assign(
             self,
             norms=fields.flag("keep_fp32.norms", self.norms),
             classes=fields.patterns("keep_fp32.classes", self.classes),
@@ -37,10 +37,10 @@ class Clip:
     def __post_init__(self) -> None:
         if self.max_norm is not None:
             try:
-                fields.settle(self, max_norm=fields.positive("clip.max_norm", self.max_norm))
+                fields.assign(self, max_norm=fields.positive("clip.max_norm", self.max_norm))
             except PolicyError as error:
                 raise PolicyError(f"{error} null turns clipping off.") from None
-        fields.settle(self, norm_type=fields.positive("clip.norm_type", self.norm_type))
+        fields.assign(self, norm_type=fields.positive("clip.norm_type", self.norm_type))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ class DynamicScale:
     growth_interval: int = 2000
 
     def __post_init__(self) -> None:
-        fields.settle(
+        fields.assign(
             self,
             init=fields.positive("loss_scale.init", self.init, finite=True),
             growth_interval=fields.integer("loss_scale.growth_interval", self.growth_interval, 1),
@@ -117,11 +117,11 @@ class Policy:
 
     def __post_init__(self) -> None:
         for name in ("param_dtype", "compute_dtype", "reduce_dtype", "buffer_dtype"):
-            fields.settle(self, **{name: fields.dtype(name, getattr(self, name))})
+            fields.assign(self, **{name: fields.dtype(name, getattr(self, name))})
         for name, allowed in _OPTIONAL_DTYPES.items():
             if getattr(self, name) is not None:
-                fields.settle(self, **{name: fields.dtype(name, getattr(self, name), allowed)})
-        fields.settle(
+                fields.assign(self, **{name: fields.dtype(name, getattr(self, name), allowed)})
+        fields.assign(
             self,
             keep_fp32=fields.section("keep_fp32", self.keep_fp32, KeepFp32),
             clip=fields.section("clip", self.clip, Clip),
@@ -194,4 +194,4 @@ class BackendConfig:
         fields.choice("backend.name", self.name, ("auto", "single", "ddp", "fsdp1", "fsdp2"))
         fields.choice("backend.shard", self.shard, ("zero2", "zero3"))
         fields.flag("backend.unused_params", self.unused_params)
-        fields.settle(self, units=fields.patterns("backend.units", self.units))
+        fields.assign(self, units=fields.patterns("backend.units", self.units))

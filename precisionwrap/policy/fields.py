@@ -89,7 +89,7 @@ def section(field: str, value: object, cls: type[T]) -> T:
     return value if isinstance(value, cls) else cls(**known_keys(field, value, cls))
 
 
-def settle(frozen: object, **values: Any) -> None:
+def assign(frozen: object, **values: Any) -> None:
     """Store canonical values on a frozen dataclass, from its `__post_init__`."""
     for name, value in values.items():
         object.__setattr__(frozen, name, value)

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError
+from precisionwrap.libraries import peft
 
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -21,9 +23,6 @@ DTYPES = {
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8,
     "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
-
-# What adapter libraries insert into the name of a weight that they wrap.
-_ADAPTER_PARTS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def find_stored(path: str | os.PathLike[str], model: nn.Module) -> dict[str, Sto
     """Where the files hold each of the model's tensors, by the tensor's first name."""
     index = _index(Path(path))
     tensors = modules.held(model) + modules.held(model, buffers=True)
-    names = {name: _ADAPTER_PARTS.sub("", name) for _, slots in tensors for name in slots}
+    names = {name: peft.name_in_base_model(name) for _, slots in tensors for name in slots}
     ours, theirs = _prefixes(list(names.values()), list(index))
     found = {}
     for tensor, slots in tensors:
@@ -70,14 +69,22 @@ def find_stored(path: str | os.PathLike[str], model: nn.Module) -> dict[str, Sto
 
 
 def _prefixes(names: list[str], keys: list[str]) -> tuple[str, str]:
-    """The prefix of ours, or of theirs, without which the most names agree: a head or an adapter adds one."""
+    """The prefix of our names, or of the files' keys, without which the most of them agree.
+
+    A head or an adapter adds one. At least one of the two results is empty.
+    """
     votes = Counter({("", ""): len(set(names) & set(keys))})
-    for long, short, flip in ((names, set(keys), 1), (keys, set(names), -1)):
-        for name in long:
-            for dot in re.finditer(r"\.", name):
-                if name[dot.end() :] in short:
-                    votes[(name[: dot.end()], "")[::flip]] += 1  # type: ignore[index]
+    votes.update((prefix, "") for prefix in _surplus_prefixes(names, set(keys)))
+    votes.update(("", prefix) for prefix in _surplus_prefixes(keys, set(names)))
     return votes.most_common(1)[0][0]
+
+
+def _surplus_prefixes(names: list[str], others: set[str]) -> Iterator[str]:
+    """For each name, every leading part without which it is one of `others`."""
+    for name in names:
+        for dot in re.finditer(r"\.", name):
+            if name[dot.end() :] in others:
+                yield name[: dot.end()]
 
 
 def _index(path: Path) -> dict[str, Stored]:

@@ -12,7 +12,7 @@ from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import Policy
 from precisionwrap.shards.files import Stored
 from precisionwrap.shards.shard import Shard
-from precisionwrap.shards.values import has_hidden_bits, is_dithered, note_origin, store, store_from
+from precisionwrap.shards.values import note_origin, store, store_from
 
 Weights = str | os.PathLike[str] | Callable[[nn.Module], object] | None
 
@@ -61,25 +61,25 @@ class Loader:
         with self._world.together():
             for shard in shards:
                 plan, policy = shard.plan, self._policy
-                if has_hidden_bits(plan, policy):
+                if plan.hidden_bits:
                     shard.hidden = torch.zeros_like(shard.local, dtype=torch.int8)
                 if plan.name in self._stored and not plan.quantised:
                     store_from(shard, self._stored[plan.name].read, policy)
                 elif plan in self._wide:
                     store(shard, self._wide.pop(plan).view(-1)[shard.start : shard.stop], policy)
-                elif is_dithered(plan, plan.arrived, policy):
-                    store(shard, shard.local.to(plan.arrived), policy)
+                elif plan.dithered:
+                    store(shard, shard.local.to(plan.original_dtype), policy)
                 note_origin(shard)
 
     def _from_rank_0(self, plan: TensorPlan, tensor: Tensor) -> Tensor:
         device = self._world.device
         value = (
-            torch.empty(plan.shape, dtype=plan.arrived, device=device)
+            torch.empty(plan.shape, dtype=plan.original_dtype, device=device)
             if tensor.is_meta
             else tensor.detach().to(device).contiguous()
         )
         self._world.broadcast(value)
-        if has_hidden_bits(plan, self._policy) and value.dtype != plan.storage:
+        if plan.hidden_bits and value.dtype != plan.storage:
             self._wide[plan] = value
         return value.to(plan.storage)
 
@@ -87,7 +87,12 @@ class Loader:
         unset = [plan for plan in unit.tensors if plan.name in self._unset]
         for plan in unset:
             plan.put(
-                torch.full(plan.shape, _blank(plan.arrived), dtype=plan.arrived, device=self._world.device)
+                torch.full(
+                    plan.shape,
+                    _blank(plan.original_dtype),
+                    dtype=plan.original_dtype,
+                    device=self._world.device,
+                )
             )
         owners = {m for plan in (unit.tensors if self._fill_all else unset) for m, _ in plan.slots.values()}
         for module in unit.module.modules():

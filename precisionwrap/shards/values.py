@@ -6,25 +6,10 @@ import torch
 from torch import Tensor
 
 from precisionwrap.numerics import noise, rounding
-from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.policy import Policy
 from precisionwrap.shards.shard import Shard
 
 _SPAN = 1 << 18  # elements at a time, which bounds the temporaries
-
-
-def has_hidden_bits(tensor: TensorPlan, policy: Policy) -> bool:
-    return policy.update == "master24" and tensor.trainable and not tensor.kept
-
-
-def state_dtype(tensor: TensorPlan, policy: Policy) -> torch.dtype:
-    return tensor.storage if tensor.kept else policy.state_dtype or tensor.storage
-
-
-def is_dithered(tensor: TensorPlan, arrived: torch.dtype, policy: Policy) -> bool:
-    """A master weight at the centre of its 16-bit cell must move half a step before forward sees a change."""
-    wider = tensor.storage == torch.float32 or has_hidden_bits(tensor, policy)
-    return policy.dither and tensor.trainable and wider and arrived == tensor.compute != torch.float32
 
 
 def full_precision(weight: Tensor, hidden: Tensor | None) -> Tensor:
@@ -58,7 +43,7 @@ def store_from(shard: Shard, read: Callable[[int, int], Tensor], policy: Policy)
     for start, stop in noise.spans(shard.start, shard.stop, _SPAN):
         here = slice(start - shard.start, stop - shard.start)
         values = read(start, stop).to(local.device)
-        if is_dithered(shard.plan, values.dtype, policy):
+        if values.dtype == shard.plan.dither_dtype:
             key = torch.tensor(
                 noise.key(policy.seed, noise.DITHER_STEP, shard.name, start), dtype=torch.int32
             )

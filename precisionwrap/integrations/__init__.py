@@ -1,0 +1,1 @@
+"""A policy inside other libraries' training loops."""
