@@ -110,11 +110,17 @@ class Rows:
 
 @dataclass(frozen=True)
 class Data:
-    """`identity` is all that decides which rows a position in the training stream stands for."""
+    """What a job trains and evaluates on.
+
+    Attributes:
+        stop_ids: The tokens with which the model learns to end a reply, or a raw text.
+        identity: All that decides which rows a position in the training stream stands for.
+    """
 
     train: Rows
     held_out: Rows
     pad_id: int
+    stop_ids: tuple[int, ...]
     identity: dict[str, Any]
     report: str
 
@@ -145,4 +151,4 @@ def prepare(config: Config, tokenizer: Any) -> Data:
         "the number of rows to train on": len(train),
     }
     pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    return Data(train, held_out, pad_id, identity, "\n".join(report))
+    return Data(train, held_out, pad_id, tuple(sorted(encoder.stop_ids)), identity, "\n".join(report))

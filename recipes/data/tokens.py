@@ -37,6 +37,7 @@ class Encoder:
                 "The tokenizer has no end token, so the model could not learn to stop. Set one."
             )
         self.tokenizer = tokenizer
+        self.stop_ids: set[int] = set()
         self.start = start_token(tokenizer)
         marks = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}
         self.marks = tuple(mark for mark in marks if mark.strip())
@@ -57,6 +58,7 @@ class Encoder:
             for span in spans[index]:
                 first, last = (self._tokens_before(at, texts[index], ids, ends) for at in span)
                 targets[first:last] = True
+            self.stop_ids.update(ids[-1:])
             results.append(Tokens(np.array(ids, np.int32), targets))
         return results
 
