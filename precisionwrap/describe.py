@@ -24,7 +24,7 @@ def describe(model: nn.Module) -> str:
     backend = runtime.backend
     shard_count = backend.shard_count if backend.is_sharded else None
     return _render(
-        runtime.model, runtime.plan, runtime.policy, backend.layout, runtime.world.size, shard_count
+        runtime.model, runtime.plan, runtime.policy, backend.description, runtime.world.size, shard_count
     )
 
 

@@ -1,13 +1,14 @@
 """`wrap_model`: the order of operations, the same for one process as for many."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from precisionwrap.backends import backend_class, has_float8, refuse_parallel
+from precisionwrap.backends import backend_class, forbid_outer_ddp, has_float8, refuse_parallel
+from precisionwrap.backends.reduction import Reduction
 from precisionwrap.base.world import World, connect
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.libraries import torchao
@@ -19,6 +20,7 @@ from precisionwrap.policy.fields import dtype_name
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
 from precisionwrap.runtime import registry
 from precisionwrap.runtime.casting import install_casts
+from precisionwrap.runtime.entry import check_methods, install_entries
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.files import find_stored
 from precisionwrap.shards.loader import Loader, Weights
@@ -32,6 +34,7 @@ def wrap_model(
     *,
     mesh: DeviceMesh | None = None,
     weights: Weights = None,
+    methods: Iterable[str] = (),
 ) -> WrappedModel:
     """Put a model under a policy, on this rank's device. Collective, and it changes `model` in place.
 
@@ -43,6 +46,7 @@ def wrap_model(
         mesh: A 1-D or (replicate, shard) mesh. The default is all ranks.
         weights: Values for a model on the meta device: a safetensors file or folder, or a function that
             fills one module's own tensors in place.
+        methods: Names of further methods that run under the policy, as `forward` and `generate` do.
     """
     world = connect(mesh)
 
@@ -50,6 +54,7 @@ def wrap_model(
     with world.together():
         policy, config = load_policy(policy), load_backend(backend, world.size)
         _refuse_wrapped(model)
+        methods = check_methods(model, methods)
         _require_float8_hardware(policy, world.device)
         linears, notes = float8.choose_linears(model, policy) if policy.float8 else (set(), [])
         stored = {} if weights is None or callable(weights) else find_stored(weights, model)
@@ -68,7 +73,7 @@ def wrap_model(
     install_casts(plan, policy, world.device)
 
     # One unit is whole at a time, and files are read after sharding, when each rank knows its ranges.
-    wrapper = backend_class(config.name)(model, policy, config, world, mesh)
+    wrapper = backend_class(config.name)(model, config, Reduction(policy.reduce_dtype, world), mesh)
     wrapper.adjust(plan)
     shards = {}
     for unit in plan.units:
@@ -78,8 +83,13 @@ def wrap_model(
         shards.update({shard.plan: shard for shard in placed})
     wrapper.finish([shards[tensor] for tensor in plan.params])
 
+    # No way round: the user's own object enters the policy too, and what would ignore the policy is refused.
+    runtime = Runtime(model, policy, plan, wrapper)
+    install_entries(runtime, methods)
     watch_stock_optimizers()
-    return WrappedModel(Runtime(model, plan, wrapper))
+    if world.size > 1:
+        forbid_outer_ddp(model)
+    return WrappedModel(runtime)
 
 
 @contextmanager
@@ -88,13 +98,13 @@ def no_sync(model: nn.Module, enabled: bool = True) -> Iterator[None]:
 
     It is a hint: it never keeps an unsharded gradient, and never changes the dtype of a sum.
     """
-    runtime = runtime_of(model)
-    before = runtime.wants_sync
-    runtime.wants_sync = before and not enabled
+    gradients = runtime_of(model).gradients
+    before = gradients.wants_sync
+    gradients.wants_sync = before and not enabled
     try:
         yield
     finally:
-        runtime.wants_sync = before
+        gradients.wants_sync = before
 
 
 def _refuse_wrapped(model: nn.Module) -> None:
@@ -126,8 +136,8 @@ def _require_agreement(
     if weights is not None:
         facts["weights"] = "a function" if callable(weights) else "files"
     for tensor in plan.tensors:
-        kind = "trainable " if tensor.trainable else ""
-        facts[tensor.name] = f"{kind}{dtype_name(tensor.original_dtype)} {list(tensor.shape)}"
+        form = f"{dtype_name(tensor.original_dtype)} {list(tensor.shape)}"
+        facts[tensor.name] = f"trainable {form}" if tensor.trainable else form
     first, *others = world.gather(facts)
     for rank, theirs in enumerate(others, start=1):
         for key in {**first, **theirs}:

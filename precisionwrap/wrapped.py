@@ -1,7 +1,11 @@
 """The module that `wrap_model` returns."""
 
+import contextlib
+import functools
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from types import MethodType
 from typing import Any, NoReturn, Self
 
 import torch
@@ -9,8 +13,8 @@ from torch import Tensor, nn
 
 from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError
-from precisionwrap.runtime import state
-from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.runtime import entry, state
+from precisionwrap.runtime.runtime import ATTRIBUTE, Runtime
 
 
 class WrappedModel(nn.Module):
@@ -22,25 +26,29 @@ class WrappedModel(nn.Module):
         super().__init__()
         self.training = runtime.model.training
         torch_private.share_members(self, torch_private.uncompiled(runtime.model))
-        vars(self)["_runtime"] = runtime
+        vars(self).update({"_runtime": runtime, ATTRIBUTE: runtime})
+        vars(self)["forward"] = _with_signature(self.forward, torch_private.uncompiled(runtime.model).forward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._runtime.run(self._runtime.model, args, kwargs)
+        runtime = self._runtime
+        if runtime.running:  # other code has put its own forward around this one
+            return runtime.cast_output(runtime.model(*args, **kwargs))
+        return runtime.run(runtime.model, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_runtime":
             raise AttributeError(name)
         runtime = self._runtime
         value = getattr(runtime.model, name)
-        if name == "generate":
-            return torch.no_grad()(lambda *args, **kwargs: runtime.run(value, args, kwargs))
         if name in ("save_pretrained", "push_to_hub") and runtime.backend.is_sharded:
             return _refuse_to_save
-        return value
+        return entry.under_policy(runtime, name, value)  # in case other code has replaced the entry
 
     def __setattr__(self, name: str, value: Any) -> None:
-        ours = "_runtime" not in vars(self) or name in vars(self) or hasattr(type(self), name)
-        if ours:
+        if name == "forward":
+            entering = functools.partial(entry.call, self, value)
+            vars(self)[name] = functools.update_wrapper(entering, value, updated=())
+        elif "_runtime" not in vars(self) or name in vars(self) or hasattr(type(self), name):
             super().__setattr__(name, value)
         else:
             setattr(self._runtime.model, name, value)
@@ -58,6 +66,10 @@ class WrappedModel(nn.Module):
         self._runtime.backend.root.train(mode)
         self.training = mode
         return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        with self._runtime.gradients.clearing(self._runtime.shards()):
+            super().zero_grad(set_to_none)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -103,6 +115,20 @@ class WrappedModel(nn.Module):
                     f"the dtypes, and it is on {before.device} already. Remove the call."
                 )
         return self
+
+
+def _with_signature(method: Any, model_forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Trainers read `forward`'s signature to choose the columns of a batch."""
+    function = method.__func__
+
+    def forward(self: WrappedModel, /, *args: Any, **kwargs: Any) -> Any:
+        return function(self, *args, **kwargs)
+
+    with contextlib.suppress(ValueError):  # a forward written in C++ has none
+        signature = inspect.signature(model_forward)
+        first = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
+        vars(forward)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
+    return MethodType(forward, method.__self__)
 
 
 def _names(slots: Mapping[str, object], recurse: bool, remove_duplicate: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""Contracts 2 to 5: what dtype each thing really has, seen from inside the model."""
+"""What dtype each thing really has, seen from inside the model."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Contracts 6, 11 and 13: where the first values come from."""
+"""Where the first values come from."""
 
 import peft
 import pytest

@@ -65,7 +65,7 @@ def test_misuse_is_refused(backend):
     for misuse, message in [
         (lambda: pw.wrap_model(model, "fp32", backend), "already wrapped"),
         (lambda: pw.wrap_model(inner, "fp32", backend), "already wrapped"),
-        (lambda: pw.describe(inner), "result of wrap_model"),
+        (lambda: pw.describe(SMALL.build()), "result of wrap_model"),
         (lambda: model.half(), "policy decides"),
         (lambda: copy.deepcopy(model), "before wrap_model"),
         (lambda: pw.wrap_model(nn.Embedding(2, 2, sparse=True), "fp32", backend), "sparse=False"),

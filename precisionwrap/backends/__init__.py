@@ -1,11 +1,19 @@
 """The only code that names DDP, FSDP1, FSDP2 or DTensor."""
 
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from precisionwrap.backends.base import Backend
 from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError
+
+_OUTER_DDP = (
+    "DistributedDataParallel was put around a wrapped model, whose gradients are averaged over ranks already. "
+    "Remove it, and leave the model out of accelerator.prepare. For a Trainer, use wrap_trainer."
+)
 
 
 def backend_class(name: str) -> type[Backend]:
@@ -35,6 +43,30 @@ def refuse_parallel(model: nn.Module) -> None:
                 f"{modules.clean(name)} is a DTensor, and tensor-parallel models are not supported. "
                 "Pass the model whole, and shard it with backend fsdp2."
             )
+
+
+def forbid_outer_ddp(model: nn.Module) -> None:
+    """Make DDP's constructor refuse the model, before it overwrites each rank's shards with rank 0's."""
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = _RefusesDdp()
+
+
+def refuse_outer_ddp(params: Iterable[Tensor]) -> None:
+    """Raise if this forward runs inside a DDP that holds the model as one of its parts."""
+    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    if ddp is not None and ddp.process_group.size() > 1:
+        held = {id(param) for param in ddp._module_parameters}
+        if any(id(param) in held for param in params):
+            raise PolicyError(_OUTER_DDP)
+
+
+class _RefusesDdp:
+    """Stands for the list of names that DDP's constructor reads first of all."""
+
+    def __iter__(self) -> NoReturn:
+        raise PolicyError(_OUTER_DDP)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()  # a copy of the model is outside the policy
 
 
 def has_float8(device: torch.device) -> bool:

@@ -1,20 +1,25 @@
 """The interface of a backend, and with it the backend of one process."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.backends.cast_on_access import Caster
-from precisionwrap.base.world import World
+from precisionwrap.backends.edits import Edits, refuse_lost
+from precisionwrap.backends.reduction import Reduction
+from precisionwrap.base import torch_private
+from precisionwrap.base.nested import tensors_in
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit
-from precisionwrap.policy import BackendConfig, Policy
+from precisionwrap.policy import BackendConfig
 from precisionwrap.shards.shard import Shard
 
 
 class Root(nn.Module):
-    """What torch's wrappers wrap. `generate` enters by the same forward, so the root unit is gathered for it."""
+    """What torch's wrappers wrap. Every method enters by this forward, so the root unit is gathered for each."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -27,7 +32,8 @@ class Root(nn.Module):
 class Backend:
     """Holds every weight whole, and casts it on access. The others override what they do differently.
 
-    `wrap_model` calls `place` for each unit, inner before outer, and then `finish`.
+    `wrap_model` calls `place` for each unit, inner before outer, and then `finish`. From then on the backend
+    calls `on_backward` whenever autograd reaches the model, by any route, before a gradient is written.
     """
 
     is_sharded: ClassVar[bool] = False
@@ -35,14 +41,23 @@ class Backend:
     to_plain: Any = None  # a function, if modules cannot use a whole weight as it is stored
 
     def __init__(
-        self, model: nn.Module, policy: Policy, config: BackendConfig, world: World, mesh: DeviceMesh | None
+        self, model: nn.Module, config: BackendConfig, reduction: Reduction, mesh: DeviceMesh | None
     ) -> None:
-        self.policy, self.config, self.world = policy, config, world
+        self.model, self.config, self.reduction, self.world = model, config, reduction, reduction.world
         self.root: nn.Module = Root(model)
-        self.caster = Caster(self.to_plain)
+        self.edits = Edits(can_keep=self.is_alone)
+        self.caster = Caster(self.edits, self.to_plain)
+        self.on_backward: Callable[[], None] = lambda: None
         self.shards: list[Shard] = []
-        self.layout = config.name
+        self.description = config.name
         self.shard_count = 1  # how many ranks share one copy of the weights
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the weights are plain tensors that no other rank has to agree with."""
+        return self.world.size == 1 and not self.is_sharded
+
+    # Wrapping
 
     @classmethod
     def adjust(cls, plan: Plan) -> None:
@@ -54,24 +69,57 @@ class Backend:
 
     def finish(self, shards: list[Shard]) -> None:
         self.shards = shards
+        for shard in shards:
+            if shard.plan.trainable:
+                shard.param.register_hook(weak_hook(self._gradient_reaches, shard.plan))
 
-    def forward(self, call: Callable[[], Any], sync: bool) -> Any:
-        """Run `call` with compute weights in place. Without `sync`, backward may leave gradients local."""
+    # Forward
+
+    def forward(self, call: Callable[[], Any]) -> Any:
+        """Run `call` with the compute weights in place."""
+        self.edits.begin_forward(self.model.training)
         with self.caster.forward():
-            return self.root(call)
+            output = self.root(call)
+        self._after_forward(output)
+        return output
 
-    def begin_backward(self, sync: bool) -> None:
-        """Called before the first weight's gradient is computed."""
+    def can_use(self, shard: Shard) -> bool:
+        """Whether a module that read this weight now would get something that it can compute with."""
+        return True
 
-    def reduce(self) -> None:
-        """Finish averaging gradients over ranks: after a backward, or in place of the one that never synced."""
+    def check_storage(self) -> None:
+        """Raise if other code has given a parameter new data that this backend would not use."""
 
     def release(self) -> None:
         """Drop gathered weights, which a change to the shards would leave stale."""
 
-    def take_route(self) -> int:
-        """A small hash of the units called since the last call. Ranks that differ have mixed up weights."""
+    def take_call_hash(self) -> int:
+        """A small hash of the units called since it was last taken. Ranks that differ have mixed up weights."""
         return 0
+
+    # Backward
+
+    def begin_backward(self, sync: bool) -> None:
+        """Called before the first gradient is written. Without `sync`, gradients may stay local."""
+
+    def reduce(self) -> None:
+        """Finish averaging gradients over ranks, at the end of a backward that began with `sync`."""
+
+    def end_backward(self, wrote_gradients: bool) -> None:
+        """Called last, after every backward that reached the model."""
+
+    def abandon_backward(self) -> None:
+        """Be ready for a forward, after a backward that raised. What is in `.grad` no longer matters."""
+
+    @torch_private.never_compiled
+    def _after_forward(self, output: Any) -> None:
+        refuse_lost(self.edits.lost)
+        # The weights' own hooks would do, but under reentrant checkpointing they see only inner backwards.
+        hook_outputs(output, lambda _: self.on_backward())
+
+    def _gradient_reaches(self, tensor: TensorPlan) -> None:
+        """Autograd is about to write to a stored parameter."""
+        self.on_backward()
 
     def _whole(self, tensor: TensorPlan, unwrap: Callable[[Tensor], Tensor] = lambda t: t) -> Shard:
         param = tensor.get()
@@ -79,3 +127,22 @@ class Backend:
         shard = Shard(tensor, param, start=0, owner=self.world.rank == 0, unwrap=unwrap)
         self.caster.manage(shard)
         return shard
+
+
+def hook_outputs(output: Any, hook: Callable[[Tensor], None]) -> None:
+    if torch.is_grad_enabled():
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
+
+
+def weak_hook(method: Callable[[Any], None], argument: Any) -> Callable[[Tensor], None]:
+    """A gradient hook for a parameter. The garbage collector cannot see through torch's C++ objects, so a
+    hook that held its backend would keep the model alive for ever."""
+    method_ref, argument_ref = weakref.WeakMethod(method), weakref.ref(argument)
+
+    def hook(_: Tensor) -> None:
+        if (alive := method_ref()) is not None:
+            alive(argument_ref())
+
+    return torch.utils.hooks.unserializable_hook(hook)

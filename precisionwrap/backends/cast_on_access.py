@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from precisionwrap.backends.edits import Edits, Mark, mark
 from precisionwrap.base import torch_private
 from precisionwrap.shards.shard import Shard
 
@@ -18,13 +19,16 @@ from precisionwrap.shards.shard import Shard
 class Caster:
     """One differentiable copy of each weight a forward, so that its gradients add up in the compute dtype."""
 
-    def __init__(self, to_plain: Callable[[Tensor], Tensor] | None = None) -> None:
-        self._to_plain = to_plain
+    def __init__(self, edits: Edits, to_plain: Callable[[Tensor], Tensor] | None = None) -> None:
+        self._edits, self._to_plain = edits, to_plain
+        self._shards: dict[int, Shard] = {}  # this and the next two are keyed by the parameter's id
         self._copies: dict[int, Tensor] = {}
-        self._in_forward = False
-        self._differentiable = False
+        self._marks: dict[int, Mark] = {}
+        self.in_forward = False
+        self._forward_has_grad = False
 
     def manage(self, shard: Shard) -> None:
+        """Have the modules that hold this weight hand out copies of it."""
         if shard.plan.quantised or (shard.plan.storage == shard.plan.compute and self._to_plain is None):
             return
         for module, attribute in shard.plan.slots.values():
@@ -34,41 +38,65 @@ class Caster:
                 parameters.caster, parameters.dtypes = self, {}
                 torch_private.set_parameters_of(module, parameters)
             parameters.dtypes[attribute] = shard.plan.compute
+        if shard.plan.storage != shard.plan.compute:
+            self._shards[id(shard.param)] = shard
         if shard.plan.trainable:
-            shard.param.register_post_accumulate_grad_hook(self._forget)
+            copies = self._copies
+            shard.param.register_post_accumulate_grad_hook(lambda param: _forget(copies, param))
 
     @contextmanager
     def forward(self) -> Iterator[None]:
         self._copies.clear()
-        self._in_forward, self._differentiable = True, torch.is_grad_enabled()
+        self.in_forward, self._forward_has_grad = True, torch.is_grad_enabled()
         try:
             yield
+            self._look_for_edits()
         finally:
             # From here autograd alone holds the copies, and frees each as backward passes it.
-            self._in_forward = False
+            self.in_forward = False
             self._copies.clear()
+            self._marks.clear()
 
     def view(self, param: Tensor, dtype: torch.dtype) -> Tensor:
+        """What a module gets when it reads `param`."""
         if torch.compiler.is_compiling():
             return self._cast(param, dtype)
-        if not self._in_forward and torch_private.backward_id() == -1:
-            return param
-        copy = self._copies.get(id(param))
-        if copy is None:
-            # The first reader may be under no_grad, as in reentrant checkpointing, and the next one not.
-            with torch.set_grad_enabled(
-                self._differentiable or not self._in_forward or torch.is_grad_enabled()
-            ):
-                copy = self._cast(param, dtype)
-            if self._in_forward or param.requires_grad:  # in backward, only a gradient's arrival evicts it
-                self._copies[id(param)] = copy
+        if id(param) in self._copies and (self.in_forward or torch_private.in_backward()):
+            return self._copies[id(param)]
+        if self.in_forward:
+            return self._copy_for_forward(param, dtype)
+        if torch_private.in_backward():
+            return self._copy_for_recomputation(param, dtype)
+        return param
+
+    def _copy_for_forward(self, param: Tensor, dtype: torch.dtype) -> Tensor:
+        # The first reader may be under no_grad, as in reentrant checkpointing, while a later one needs gradients.
+        with torch.set_grad_enabled(self._forward_has_grad or torch.is_grad_enabled()):
+            copy = self._copies[id(param)] = self._cast(param, dtype)
+        if id(param) in self._shards:
+            self._marks[id(param)] = mark(copy)
+        return copy
+
+    def _copy_for_recomputation(self, param: Tensor, dtype: torch.dtype) -> Tensor:
+        with torch.enable_grad():
+            copy = self._cast(param, dtype)
+        # The copy is dropped when the weight gets its gradient. A frozen weight gets none, so its copy is not held.
+        if param.requires_grad:
+            self._copies[id(param)] = copy
         return copy
 
     def _cast(self, param: Tensor, dtype: torch.dtype) -> Tensor:
         return (param if self._to_plain is None else self._to_plain(param)).to(dtype)
 
-    def _forget(self, param: Tensor) -> None:
-        self._copies.pop(id(param), None)
+    @torch_private.never_compiled
+    def _look_for_edits(self) -> None:
+        for key, before in self._marks.items():
+            if key in self._copies:
+                self._edits.inspect(self._shards[key], self._copies[key], before)
+
+
+def _forget(copies: dict[int, Tensor], param: Tensor) -> None:
+    copies.pop(id(param), None)
 
 
 class _CastingDict(dict[str, Any]):
@@ -84,3 +112,11 @@ class _CastingDict(dict[str, Any]):
     def items(self) -> Any:
         # Lazy, because models read their dtype from `next(self.parameters())`.
         return ((name, self[name]) for name in list(self))
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """A copied or pickled module is outside the policy, so it gets a plain dict."""
+        return dict, (list(super().items()),)
+
+    def __setstate__(self, state: object) -> None:
+        """Pickles from version 0.1 hold this class itself. There it casts nothing."""
+        self.dtypes = {}

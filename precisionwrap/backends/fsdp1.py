@@ -1,20 +1,22 @@
 """FSDP1: each unit is one flat tensor, and a parameter is the 1-D piece of it that this rank holds."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
-from torch.distributed.fsdp._runtime_utils import _reshard
+from torch.distributed.fsdp import _runtime_utils as fsdp
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.overrides import TorchFunctionMode
 
-from precisionwrap.backends.sharded import ShardedBackend
+from precisionwrap.backends.sharded import PENALTY_WAY_OUT, Call, ShardedBackend, outside_inference_mode
 from precisionwrap.base import torch_private
-from precisionwrap.errors import PolicyError
-from precisionwrap.plan.plan import Plan, Unit, narrow_to_one_dtype
+from precisionwrap.base.nested import tensors_in
+from precisionwrap.errors import PolicyError, some
+from precisionwrap.plan.plan import Plan, TensorPlan, Unit, narrow_to_one_dtype
 from precisionwrap.shards.shard import Shard
 
 _STRATEGIES = {
@@ -23,6 +25,9 @@ _STRATEGIES = {
     ("zero3", 2): ShardingStrategy.HYBRID_SHARD,
     ("zero2", 2): ShardingStrategy._HYBRID_SHARD_ZERO2,
 }
+_HOOK = (
+    "_post_backward_hook_state"  # where a flat tensor holds the (node, handle) of the hook that reduces it
+)
 
 
 class Fsdp1(ShardedBackend):
@@ -36,94 +41,199 @@ class Fsdp1(ShardedBackend):
     def place(self, unit: Unit) -> list[Shard]:
         starts = {}
         if unit.sharded or not unit.name:
-            wrapped: Any = self._wrap(unit.module if unit.name else self.root, unit)
-            self._install(wrapped, unit)
+            wrapper = self.wrappers[unit] = self._wrap(unit)
+            self._install(wrapper, unit)
             if unit.sharded:
-                flat = wrapped._handle.flat_param
+                flat = wrapper._handle.flat_param
                 pieces = zip(flat._params, flat._shard_param_infos, strict=True)
                 starts = {param: piece.intra_param_start_idx or 0 for param, piece in pieces}
         shards = []
         for tensor in unit.params:
             param: Any = tensor.get()
-            shards.append(
-                self._whole(tensor)
-                if tensor.whole
-                else Shard(tensor, param, starts[param], self.first_replica)
-            )
+            if tensor.whole:
+                shards.append(self._whole(tensor))
+            else:
+                shards.append(Shard(tensor, param, starts[param], self.first_replica))
         return shards
-
-    def _install(self, wrapped: nn.Module, unit: Unit) -> None:
-        if not unit.name:
-            self.root = wrapped
-            return
-        self.units[wrapped] = unit.name
-        for children in map(torch_private.children_of, list(self.root.modules())):
-            children.update({name: wrapped for name, child in children.items() if child is unit.module})
 
     def finish(self, shards: list[Shard]) -> None:
         super().finish(shards)
-        units: list[Any] = [*self.units, self.root]
-        self._flat_units = [unit for unit in units if unit._handle is not None]
-        self._awaits_backward = False
-        self._hooks: dict[Any, list[tuple[Any, Any]]] = {}  # a flat tensor's (node, handle) from each forward
+        # Left to the first call, this could run under inference_mode, or take an inner unit for the root.
+        fsdp._lazy_init(self.root, self.root)
+        self._flat_units = [wrapper for unit, wrapper in self.wrappers.items() if unit.sharded]
+        self._forms = {shard: (shard.param.shape, shard.param.dtype) for shard in shards}
+        self._hooks: dict[Any, list[tuple[Any, Any]]] = {}  # for each flat tensor, one from each forward
+        for unit, wrapper in self.wrappers.items():
+            if unit.sharded and wrapper._handle.flat_param.requires_grad:
+                self._watch_gathered(wrapper._handle.flat_param, unit)
 
-    def forward(self, call: Callable[[], Any], sync: bool) -> Any:
-        self._awaits_backward |= torch.is_grad_enabled()
-        output = super().forward(call, sync)
-        self._set_hooks_aside()
-        return output
+    def forward(self, call: Callable[[], Any]) -> Any:
+        try:
+            return super().forward(call)
+        finally:
+            self._set_hooks_aside()
 
-    @torch.compiler.disable
-    def _set_hooks_aside(self) -> None:
-        """FSDP1 hooks its reduction to the first forward's graph only. Under mixed precision, a backward that
-        leaves that forward out is then silently not reduced. So let each forward add a hook, and choose later."""
-        for flat in (unit._handle.flat_param for unit in self._flat_units):
-            if flat.requires_grad and (hook := vars(flat).pop("_post_backward_hook_state", None)):
-                self._hooks.setdefault(flat, []).append(hook)
+    def can_use(self, shard: Shard) -> bool:
+        return self.world.size == 1 or super().can_use(shard)  # a lone rank's parameters keep their shapes
 
-    def begin_backward(self, sync: bool) -> None:
-        if not self._awaits_backward:
+    def check_storage(self) -> None:
+        unlike = [s.name for s, form in self._forms.items() if (s.param.shape, s.param.dtype) != form]
+        if unlike:
+            raise PolicyError(
+                f"`.data` of {some(unlike)} was given another shape or dtype, but on fsdp1 a parameter is this "
+                "rank's flat piece. To set whole values, use the wrapped model's load_state_dict."
+            )
+
+    def release(self) -> None:
+        for wrapper in self._flat_units:
+            handle = wrapper._handle
+            if handle.uses_sharded_strategy and not handle.needs_unshard():
+                _reshard(wrapper)
+
+    def end_backward(self, wrote_gradients: bool) -> None:
+        super().end_backward(wrote_gradients)
+        if not wrote_gradients:
+            return
+        # Autograd writes to the flat tensors, so it never runs a parameter's own hooks. FSDP2 runs them itself.
+        for shard in self.shards:
+            param = shard.param
+            if param._post_accumulate_grad_hooks and shard.plan.trainable and not shard.plan.whole:
+                if param.grad is None:  # an empty piece
+                    param.grad = torch.zeros_like(param)
+                for hook in list(param._post_accumulate_grad_hooks.values()):
+                    hook(param)
+
+    def abandon_backward(self) -> None:
+        root: Any = self.root
+        for wrapper in self._flat_units:
+            handle, flat = wrapper._handle, wrapper._handle.flat_param
+            for hook in [*self._hooks.pop(flat, []), vars(flat).pop(_HOOK, None)]:
+                if hook is not None:
+                    hook[-1].remove()
+            vars(flat).pop("_saved_grad_shard", None)
+            flat.grad, flat._post_backward_called = None, False
+            handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = False
+            handle._post_forward_index = None
+        root._post_backward_callback_queued = False
+        root._exec_order_data.next_iter()
+        super().abandon_backward()
+
+    def _reset(self) -> None:
+        root: Any = self.root
+        for stream in (root._unshard_stream, root._post_backward_stream, root._all_reduce_stream):
+            root._device_handle.current_stream().wait_stream(stream)
+        for wrapper in self.wrappers.values():
+            wrapper.training_state = TrainingState.IDLE
+        for wrapper in self._flat_units:
+            wrapper._handle._training_state = HandleTrainingState.IDLE
+            _reshard(wrapper)
+
+    def _show_shards(self) -> None:
+        for wrapper in self._flat_units:
+            if wrapper._handle._skipped_use_sharded_views:  # under zero2; zero3 has done it
+                wrapper._handle._use_sharded_views()
+
+    def _gather_for_backward(self, call: Call) -> None:
+        if call.made_in != self._round:
             raise PolicyError(
                 "fsdp1 reduces one backward after each forward, and this is a second one. "
                 "Add the losses and call backward once, run a forward before each backward, or use fsdp2."
             )
-        self._awaits_backward = False
+        if not self._entered:
+            self._choose_hooks()
+        wrapper = self.wrappers[call.unit]
+        fsdp._pre_backward_hook(wrapper, wrapper, wrapper._handle, None)
+
+    def _check_direct_gradient(self, tensor: TensorPlan) -> None:
+        if self.world.size > 1 or self._hooks or self._entered:  # FSDP1 would write over it
+            raise PolicyError(
+                f"The loss has a term that was computed from this rank's piece of {tensor.name}, outside the "
+                f"model's forward. Name the method that uses it in wrap_model(..., methods=[...]). {PENALTY_WAY_OUT}"
+            )
+
+    # FSDP1 reduces a flat tensor from a hook on the autograd node that writes its gradient, and adds that hook
+    # only if there is none yet. Under mixed precision each forward has a node of its own, so a backward that
+    # leaves out the first forward would silently reduce nothing. Hence two steps: after each forward its hook
+    # is taken out of FSDP1's sight, so that the next adds one too, and a backward then keeps the right one.
+
+    @torch_private.never_compiled
+    def _set_hooks_aside(self) -> None:
+        for flat in (wrapper._handle.flat_param for wrapper in self._flat_units):
+            if flat.requires_grad and _HOOK in vars(flat) and not torch_private.in_backward():
+                self._hooks.setdefault(flat, []).append(vars(flat).pop(_HOOK))
+
+    def _choose_hooks(self) -> None:
         while self._hooks:
             flat, hooks = self._hooks.popitem()
-            # The earliest forward's gradient comes last. Reentrant checkpointing hides all, and uses the latest.
+            # Of the forwards in this backward, the earliest is differentiated last, when the sum is complete.
+            # Reentrant checkpointing hides the nodes of them all, and then recomputes with the latest one's.
             chosen = next((hook for hook in hooks if torch_private.will_execute(hook[0])), hooks[-1])
-            flat._post_backward_hook_state = chosen
+            setattr(flat, _HOOK, chosen)
             for hook in hooks:
                 if hook is not chosen:
                     hook[1].remove()
 
-    def release(self) -> None:
-        for unit in self._flat_units:
-            handle = unit._handle
-            if unit._is_root is not None and handle.uses_sharded_strategy and not handle.needs_unshard():
-                _reshard(unit, handle, free_unsharded_flat_param=True)
-
-    def _called(self) -> Iterable[object]:
-        order = self.root._exec_order_data.handles_post_forward_order  # type: ignore[union-attr]
-        return (handle._handle_index for handle in order)  # type: ignore[union-attr]
-
-    def _wrap(self, module: nn.Module, unit: Unit) -> nn.Module:
+    def _wrap(self, unit: Unit) -> Any:
+        module = unit.module if unit.name else self.root
         own = {tensor.get() for tensor in unit.sharded}
         groups = self.mesh.get_all_groups()
         blank = all(tensor.from_file for tensor in unit.sharded)
         with warnings.catch_warnings(), _FlattenWithoutCopy() if blank else nullcontext():
             warnings.filterwarnings("ignore", "FSDP is switching to use `NO_SHARD`")  # one rank holds it all
-            return FullyShardedDataParallel(
+            wrapper = _Wrapper(
                 module,
                 process_group=groups[0] if len(groups) == 1 else (groups[1], groups[0]),
                 device_id=self.world.device,
                 sharding_strategy=_STRATEGIES[self.config.shard, self.mesh.ndim],
                 mixed_precision=MixedPrecision(
-                    unit.compute, self.policy.reduce_dtype, cast_root_forward_inputs=False
+                    unit.compute, self.reduction.dtype, cast_root_forward_inputs=False
                 ),
                 ignored_states=[param for param in _unflattened(module) if param not in own] or None,
                 use_orig_params=True,
             )
+        vars(wrapper).update(_backend=self, _unit=unit)
+        return wrapper
+
+    def _install(self, wrapper: nn.Module, unit: Unit) -> None:
+        """Put the wrapper in every place that holds the unit's module."""
+        if not unit.name:
+            self.root = wrapper
+            return
+        for children in map(torch_private.children_of, list(self.root.modules())):
+            children.update({name: wrapper for name, child in children.items() if child is unit.module})
+
+
+class _Wrapper(FullyShardedDataParallel):
+    """Takes the steps of FSDP1's own forward, but returns the module's very output. FSDP1 returns a copy of
+    each list and dict in it, which parts a mapping that blocks hand on from the one that their caller holds."""
+
+    _backend: Fsdp1
+    _unit: Unit
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._before(args, kwargs)
+        output = None
+        try:
+            output = self._fsdp_wrapped_module(*args, **kwargs)
+        finally:
+            self._backend._after_unit(self._unit, output)
+        self._after(output)
+        return output
+
+    @torch_private.never_compiled
+    def _before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._is_root:
+            self._backend._before_gather(self._unit)
+        with outside_inference_mode():
+            fsdp._root_pre_forward(self, self, (), {})
+            fsdp._pre_forward(self, self._handle, fsdp._pre_forward_unshard, self.module, args, kwargs)
+        if not self._is_root:
+            self._backend._after_gather(self._unit)
+
+    @torch_private.never_compiled
+    def _after(self, output: Any) -> None:
+        with outside_inference_mode():
+            fsdp._post_forward(self, self._handle, fsdp._post_forward_reshard, self, None, tensors_in(output))
 
 
 class _FlattenWithoutCopy(TorchFunctionMode):
@@ -136,6 +246,17 @@ class _FlattenWithoutCopy(TorchFunctionMode):
         for piece in pieces:
             piece.untyped_storage().resize_(0)
         return pieces[0].new_empty(sum(piece.numel() for piece in pieces))
+
+
+def _reshard(wrapper: Any) -> None:
+    handle, flat = wrapper._handle, wrapper._handle.flat_param
+    shows_shards = all(
+        getattr(i.module, i.param_name) is p for i, p in zip(flat._param_infos, flat._params, strict=True)
+    )
+    with outside_inference_mode():
+        if shows_shards:
+            handle._writeback_orig_params()  # resharding would undo an assignment to `.data`
+        fsdp._reshard(wrapper, handle, free_unsharded_flat_param=handle.uses_sharded_strategy)
 
 
 def _unflattened(module: nn.Module) -> list[nn.Parameter]:

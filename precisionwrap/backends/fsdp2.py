@@ -1,7 +1,7 @@
 """FSDP2: each parameter is a DTensor, split along its first dimension."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor, Replicate
 
-from precisionwrap.backends.sharded import ShardedBackend
-from precisionwrap.base.nested import map_tensors
+from precisionwrap.backends.sharded import PENALTY_WAY_OUT, Call, ShardedBackend, outside_inference_mode
+from precisionwrap.base import torch_private
+from precisionwrap.base.nested import Arguments, map_tensors, map_through_tuples
+from precisionwrap.errors import PolicyError, some
 from precisionwrap.plan.plan import TensorPlan, Unit
 from precisionwrap.shards.shard import Shard
 
@@ -22,45 +24,113 @@ class Fsdp2(ShardedBackend):
         return param.to_local()
 
     def place(self, unit: Unit) -> list[Shard]:
-        if unit.sharded or not unit.name:
-            self._wrap(unit)
+        if not unit.name:
+            self._wrap(unit, self.root)
+        elif unit.sharded:
+            self._wrap_between_hooks(unit)
         return [self._replicated(tensor) if tensor.whole else self._sharded(tensor) for tensor in unit.params]
 
-    def _wrap(self, unit: Unit) -> None:
-        is_root = not unit.name
+    def finish(self, shards: list[Shard]) -> None:
+        super().finish(shards)
+        self.wrappers[self._root_unit]._get_fsdp_state()._lazy_init()  # or the first unit called is the root
+        self._storages = {shard: _storage_id(shard.param) for shard in shards if not shard.plan.quantised}
+        self._unwatched = {unit: list(self._params_of(unit)) for unit in self.wrappers}
+
+    def can_use(self, shard: Shard) -> bool:
+        if shard.plan.whole is None or shard.plan.quantised:
+            return super().can_use(shard)
+        return self.caster.in_forward or torch_private.in_backward()  # elsewhere it is a DTensor
+
+    def check_storage(self) -> None:
+        assigned = [shard for shard, before in self._storages.items() if _storage_id(shard.param) != before]
+        if assigned:
+            self._storages.update({shard: _storage_id(shard.param) for shard in assigned})
+            raise PolicyError(
+                f"`.data` was assigned on {some(shard.name for shard in assigned)}, which has no effect on "
+                "fsdp2. Change it in place: `param.data.copy_(values)`."
+            )
+
+    def release(self) -> None:
+        for wrapper in self.wrappers.values():
+            wrapper.reshard()
+
+    def _reset(self) -> None:
+        self.wrappers[self._root_unit].reset_iter_state()
+        for unit in self.wrappers:
+            for param in self._params_of(unit):
+                if hasattr(param, "_unsharded_param"):
+                    param.unsharded_param.grad = param.unsharded_accumulated_grad = None
+
+    def _show_shards(self) -> None:
+        for param in self._gathered_params():
+            param._setattr_on_modules(param.sharded_param)
+
+    def _gather_for_backward(self, call: Call) -> None:
+        if not self._entered:  # recomputation reads the weights from their modules
+            for param in self._gathered_params():
+                param._setattr_on_modules(param.unsharded_param)
+        self.wrappers[call.unit]._get_fsdp_state()._pre_backward(None)
+
+    def _check_direct_gradient(self, tensor: TensorPlan) -> None:
+        # The gradient is right if the term was made a plain tensor. If not, torch's error would name nothing.
+        if any(isinstance(loss, DTensor) for loss in torch_private.running_losses()):
+            raise PolicyError(
+                f"The loss has a term that was computed from this rank's shard of {tensor.name}, outside the "
+                f"model's forward. {PENALTY_WAY_OUT}"
+            )
+
+    @torch_private.never_compiled
+    def _after_gather(self, unit: Unit) -> None:
+        super()._after_gather(unit)
+        for param in self._unwatched.pop(unit, ()):  # FSDP2 makes the gathered parameters at the first gather
+            if param.unsharded_param.requires_grad:
+                self._watch_gathered(param.unsharded_param, unit)
+
+    def _wrap_between_hooks(self, unit: Unit) -> None:
+        """FSDP2 copies each list or dict that holds a tensor with a gradient, which loses what the unit writes
+        into it. So such arguments pass FSDP2's own hook in boxes."""
+
+        @torch_private.never_compiled
+        def before(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+            self._before_gather(unit)
+            return map_through_tuples(lambda v: v if isinstance(v, Tensor) else _Box(v), args, kwargs)
+
+        @torch_private.never_compiled
+        def after(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+            self._after_gather(unit)
+            return map_through_tuples(lambda v: v.value if isinstance(v, _Box) else v, args, kwargs)
+
+        module = unit.module
+        module.register_forward_pre_hook(after, with_kwargs=True, prepend=True)
+        module.register_forward_hook(lambda _, args, out: self._after_unit(unit, out), always_call=True)
+        self._wrap(unit, module)
+        module.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
+
+    def _wrap(self, unit: Unit, module: torch.nn.Module) -> None:
         own = {tensor.get() for tensor in unit.sharded}
-        wrapped: Any = fully_shard(
-            self.root if is_root else unit.module,
+        wrapper: Any = fully_shard(
+            module,
             mesh=self.mesh,
             # Backward starts with the root, which would only gather it again.
-            reshard_after_forward=self.config.shard == "zero3" and not is_root,
-            mp_policy=MixedPrecisionPolicy(unit.compute, self.policy.reduce_dtype, cast_forward_inputs=False),
+            reshard_after_forward=self.config.shard == "zero3" and module is not self.root,
+            mp_policy=MixedPrecisionPolicy(unit.compute, self.reduction.dtype, cast_forward_inputs=False),
             ignored_params={p for p in unit.module.parameters() if p not in own},
         )
         # Otherwise ranks that use different parameters of one shape have their gradients mixed up.
-        wrapped.set_reduce_scatter_unused_params(True, recurse=False)
-        for group in wrapped._get_fsdp_state()._fsdp_param_groups:
-            for param in group.fsdp_params:
-                param.__class__ = _GradInComputeDtype
-        if is_root:
-            self._fsdp = wrapped
-        else:
-            self.units[wrapped] = unit.name
+        wrapper.set_reduce_scatter_unused_params(True, recurse=False)
+        self.wrappers[unit] = wrapper
+        for param in self._params_of(unit):
+            param.__class__ = _Param
 
-    def forward(self, call: Callable[[], Any], sync: bool) -> Any:
-        try:
-            return super().forward(call, sync)
-        except Exception:
-            self._fsdp.reset_iter_state()
-            raise
+    def _groups_of(self, unit: Unit) -> list[Any]:
+        return self.wrappers[unit]._get_fsdp_state()._fsdp_param_groups
 
-    def release(self) -> None:
-        units: list[Any] = [*self.units, self._fsdp]
-        for unit in units:
-            unit.reshard()
+    def _params_of(self, unit: Unit) -> Iterator[Any]:
+        return (param for group in self._groups_of(unit) for param in group.fsdp_params)
 
-    def _called(self) -> Iterable[object]:
-        return (group._module_fqn for group in self._fsdp._get_fsdp_state()._comm_ctx.post_forward_order)
+    def _gathered_params(self) -> Iterator[Any]:
+        groups = (group for unit in self.wrappers for group in self._groups_of(unit))
+        return (param for group in groups if group.is_unsharded for param in group.fsdp_params)
 
     def _sharded(self, tensor: TensorPlan) -> Shard:
         rows = tensor.shape[0]
@@ -75,12 +145,31 @@ class Fsdp2(ShardedBackend):
         return self._whole(tensor, _local)
 
 
-class _GradInComputeDtype(FSDPParam):
-    """torch 2.16 lets a gathered weight's gradient arrive in another dtype. The other backends round it first."""
+class _Box:
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
+
+class _Param(FSDPParam):
     @property
     def unsharded_grad_dtype(self) -> torch.dtype:
+        """torch 2.16 lets a gathered weight's gradient arrive in another dtype. Other backends round it first."""
         return self.param_dtype or self.orig_dtype
+
+    # What these two make at the first gather is used for the whole run, so it must not be an inference tensor.
+
+    def init_all_gather_outputs(self, *args: Any, **kwargs: Any) -> None:
+        with outside_inference_mode():
+            super().init_all_gather_outputs(*args, **kwargs)
+
+    def init_unsharded_param(self) -> None:
+        with outside_inference_mode():
+            super().init_unsharded_param()
+
+
+def _storage_id(param: Tensor) -> int:
+    """Changes when `.data` is assigned, which leaves a DTensor's local tensor as it was."""
+    return torch._C._storage_id(param)  # type: ignore[attr-defined]
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -1,31 +1,60 @@
-"""What FSDP1 and FSDP2 share: the mesh, the tensors left whole, and the check that ranks keep in step."""
+"""What FSDP1 and FSDP2 share: the mesh, the tensors left whole, and following each call of a unit."""
 
-import zlib
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from precisionwrap.backends.base import Backend
+from precisionwrap.backends import lockstep
+from precisionwrap.backends.base import Backend, hook_outputs, weak_hook
+from precisionwrap.backends.edits import Mark, mark, refuse_lost
+from precisionwrap.backends.reduction import Reduction
 from precisionwrap.base import torch_private
-from precisionwrap.base.world import World, ensure_group
+from precisionwrap.base.world import ensure_group
 from precisionwrap.errors import PolicyError
-from precisionwrap.policy import BackendConfig, Policy
+from precisionwrap.plan.plan import TensorPlan, Unit
+from precisionwrap.policy import BackendConfig
+from precisionwrap.shards.shard import Shard
+
+PENALTY_WAY_OUT = (
+    "For a penalty on the weights, use the optimizer's weight_decay, or add the penalty's gradient after "
+    "backward: `param.grad = param.grad + 2 * strength * param.detach()`."
+)
+
+
+@dataclass(eq=False)
+class Call:
+    """One forward of one unit."""
+
+    unit: Unit
+    outer: "Call | None"
+    made_in: int  # rounds are counted: one ends with each backward that reaches a unit
+    entered_in: int | None = None  # the latest round whose backward has gathered the unit for this call
+    marks: list[Mark] = field(default_factory=list)
 
 
 class ShardedBackend(Backend):
+    """A subclass calls `_before_gather`, `_after_gather` and `_after_unit` around each unit but the root.
+
+    FSDP gathers a unit for backward when a gradient reaches the unit's outputs. A loss may also start from a
+    feature inside the unit, so here the output of any module with weights leads to the same gather.
+    """
+
     is_sharded = True
 
     def __init__(
-        self, model: nn.Module, policy: Policy, config: BackendConfig, world: World, mesh: DeviceMesh | None
+        self, model: nn.Module, config: BackendConfig, reduction: Reduction, mesh: DeviceMesh | None
     ) -> None:
-        super().__init__(model, policy, config, world, mesh)
-        ensure_group(world)
+        super().__init__(model, config, reduction, mesh)
+        ensure_group(self.world)
         if mesh is None:
-            mesh = init_device_mesh(world.device.type, (world.size,))
+            mesh = init_device_mesh(self.world.device.type, (self.world.size,))
         elif mesh.ndim == 2 and not mesh.mesh_dim_names:  # FSDP2 insists on names
             names = ("replicate", "shard")
             mesh = DeviceMesh.from_group(
@@ -34,63 +63,173 @@ class ShardedBackend(Backend):
         self.mesh = mesh
         self.first_replica = self.mesh.ndim == 1 or self.mesh.get_local_rank(0) == 0
         self.shard_count = self.mesh.shape[-1]
-        self.layout = f"{config.name} ({config.shard}, mesh {' x '.join(map(str, self.mesh.shape))})"
-        self.units: dict[nn.Module, str] = {}  # each wrapped unit but the root
-        self._checked = world.size == 1
-        self._route = 0
+        self.description = f"{config.name} ({config.shard}, mesh {' x '.join(map(str, self.mesh.shape))})"
+        self.wrappers: dict[Unit, Any] = {}  # FSDP's module for each unit; the root is last
+        self._open: list[Call] = []  # outermost first
+        self._latest: dict[Unit, Call] = {}
+        self._round = 0
+        self._entered: set[Unit] = set()  # the units that this round's backward has reached
 
-    def forward(self, call: Callable[[], Any], sync: bool) -> Any:
-        output = super().forward(call if self._checked else lambda: self._in_lockstep(call), sync)
-        if torch.is_grad_enabled():
-            self._route = zlib.crc32(repr(list(self._called())).encode(), self._route)
-        else:
-            self.release()  # no backward will do it
-        return output
+    def finish(self, shards: list[Shard]) -> None:
+        super().finish(shards)
+        *inner, self._root_unit = self.wrappers
+        self._lockstep = lockstep.Lockstep(self.world, [unit.name for unit in inner], self.config.name)
+        shard_of = {shard.plan: shard for shard in shards}
+        self._shards_in = {unit: [shard_of[tensor] for tensor in unit.sharded] for unit in self.wrappers}
+        for module in {module for shard in shards for module, _ in shard.plan.slots.values()}:
+            _backends[module] = weakref.ref(self)
+            module.register_forward_hook(_after_module)
+
+    def forward(self, call: Callable[[], Any]) -> Any:
+        if not torch_private.in_backward():
+            self.release()  # an earlier forward may have left weights gathered, which have changed since
+        try:
+            return super().forward(partial(self._run_root, call))
+        except BaseException:
+            self._open.clear()
+            if not torch_private.in_backward():
+                self._reset()
+            refuse_lost(self.edits.lost)  # such a change often makes autograd raise
+            raise
+
+    def can_use(self, shard: Shard) -> bool:
+        return shard.plan.whole is not None or shard.plan.get() is not shard.param
+
+    def take_call_hash(self) -> int:
+        return self._lockstep.take_hash()
 
     def reduce(self) -> None:
         """One all-reduce for every tensor that is left whole. A unit for each would triple the collectives."""
-        whole = [s.grad for s in self.shards if s.plan.whole and s.plan.trainable]
-        grads = [grad for grad in whole if grad is not None]
-        if grads and self.world.size > 1:
-            flat = torch.cat([grad.to(self.policy.reduce_dtype) for grad in grads]).div_(self.world.size)
-            dist.all_reduce(flat, group=self.world.group)
-            torch_private.foreach_copy_(grads, flat.split([len(grad) for grad in grads]))
+        whole = [shard.grad for shard in self.shards if shard.plan.whole and shard.plan.trainable]
+        self.reduction.average([grad for grad in whole if grad is not None])
 
-    def take_route(self) -> int:
-        route, self._route = self._route, 0
-        return route % (1 << 24)  # exact in fp32
+    def end_backward(self, wrote_gradients: bool) -> None:
+        if self._entered:
+            self._round, self._entered = self._round + 1, set()
 
-    def _called(self) -> Iterable[object]:
-        """FSDP's own record of the units that forward has called."""
+    def abandon_backward(self) -> None:
+        self._round, self._entered = self._round + 1, set()
+        self._open.clear()
+        self._reset()
+
+    # What each FSDP does in its own way
+
+    def _reset(self) -> None:
+        """Reshard every unit, and clear the state that an interrupted pass left in FSDP. No collective."""
         raise NotImplementedError
 
-    def _in_lockstep(self, call: Callable[[], Any]) -> Any:
-        """Run the first forward with a roll call before each gather.
+    def _show_shards(self) -> None:
+        """Put the stored parameters back in their modules, while gathered ones wait for backward."""
+        raise NotImplementedError
 
-        Ranks that call different units would hang, or assemble one unit from the shards of two.
-        """
-        names = [*self.units.values(), "the end of forward"]
+    def _gather_for_backward(self, call: Call) -> None:
+        raise NotImplementedError
 
-        @torch.compiler.disable
-        def roll_call(index: int) -> None:
-            called = self.world.stack(torch.tensor([index], device=self.world.device)).flatten().tolist()
-            for rank, other in enumerate(called):
-                if other != called[0]:
-                    raise PolicyError(
-                        f"Rank 0 reached {names[called[0]]} while rank {rank} reached {names[other]}, but "
-                        f"{self.config.name} needs every rank to call the same units. Set backend.unused_params "
-                        "and leave skipped modules out of backend.units, or use ddp."
-                    )
+    def _check_direct_gradient(self, tensor: TensorPlan) -> None:
+        """Raise unless a gradient that goes straight to a shard, and not to its gathered weight, is right."""
+        raise NotImplementedError
 
-        hooks = [
-            unit.register_forward_pre_hook(lambda *_, index=index: roll_call(index), prepend=True)
-            for index, unit in enumerate(self.units)
-        ]
+    # Following calls
+
+    def _run_root(self, call: Callable[[], Any]) -> Any:
+        self._after_gather(self._root_unit)
+        output = None
         try:
-            output: Tensor = call()
-            roll_call(len(self.units))
+            output = call()
         finally:
-            for hook in hooks:
-                hook.remove()
-        self._checked = True
+            self._after_unit(self._root_unit, output)
+        self._reach(lockstep.END)
         return output
+
+    @torch_private.never_compiled
+    def _after_forward(self, output: Any) -> None:
+        if torch_private.in_backward():
+            return
+        if torch.is_grad_enabled():
+            self._show_shards()
+        else:
+            self.release()  # no backward will do it
+        if self.edits.compared:  # each rank has seen only its own range
+            refuse_lost([name for names in self.world.gather(self.edits.lost) for name in names])
+
+    @torch_private.never_compiled
+    def _before_gather(self, unit: Unit) -> None:
+        if self._open:
+            self._reach(unit.name)
+        elif torch.is_grad_enabled() and not torch_private.in_backward():
+            raise PolicyError(
+                f"{unit.name} was called from outside the model, where {self.config.name} cannot follow its "
+                "gradients. Call it from the model's forward, or from a method named in "
+                "wrap_model(..., methods=[...])."
+            )
+
+    @torch_private.never_compiled
+    def _reach(self, name: str) -> None:
+        if not torch_private.in_backward():
+            self._lockstep.reach(name)
+
+    @torch_private.never_compiled
+    def _after_gather(self, unit: Unit) -> None:
+        call = self._latest[unit] = Call(unit, self._open[-1] if self._open else None, self._round)
+        if not torch_private.in_backward():
+            call.marks = [mark(shard.plan.get()) for shard in self._shards_in[unit]]
+        self._open.append(call)
+
+    @torch_private.never_compiled
+    def _after_unit(self, unit: Unit, output: Any) -> None:
+        """Also called if the unit has raised."""
+        if self._open and self._open[-1].unit is unit:
+            call = self._open.pop()
+            for shard, before in zip(self._shards_in[unit], call.marks, strict=False):
+                self.edits.inspect(shard, shard.plan.get(), before)
+            hook_outputs(output, partial(self._enter, call))
+
+    def _watch_gathered(self, weight: Tensor, unit: Unit) -> None:
+        """For a backward that reaches a gathered weight with no module's output on the way."""
+        weight.register_hook(weak_hook(self._enter_latest, unit))
+
+    def _enter_latest(self, unit: Unit) -> None:
+        if unit not in self._entered:
+            self._enter(self._latest[unit])
+
+    def _enter(self, call: Call, _: Tensor | None = None) -> None:
+        """Backward has reached something that `call` computed."""
+        if call.entered_in == self._round or call in self._open:  # a unit may differentiate its own work
+            return
+        if torch.is_grad_enabled():
+            raise PolicyError(
+                f"create_graph=True, as in a gradient penalty, needs the weights again after {self.config.name} "
+                "has freed them. Use ddp for this model."
+            )
+        self.on_backward()
+        if call.outer is not None:
+            self._enter(call.outer)
+        self._gather_for_backward(call)
+        call.entered_in = self._round
+        self._entered.add(call.unit)
+
+    def _gradient_reaches(self, tensor: TensorPlan) -> None:
+        if tensor.whole is None:
+            self._check_direct_gradient(tensor)
+        super()._gradient_reaches(tensor)
+
+
+def outside_inference_mode() -> AbstractContextManager[object]:
+    """For FSDP's own bookkeeping, whose tensors outlive the forward and must then be usable in training."""
+    stack = ExitStack()
+    if torch.is_inference_mode_enabled():
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+    return stack
+
+
+# One hook serves all modules. With a closure for each, torch.compile would compile every block again.
+_backends: weakref.WeakKeyDictionary[nn.Module, weakref.ref[ShardedBackend]] = weakref.WeakKeyDictionary()
+
+
+def _after_module(module: nn.Module, args: Any, output: Any) -> None:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return
+    backend = _backends[module]() if module in _backends else None
+    if backend is not None and backend._open:
+        hook_outputs(output, partial(backend._enter, backend._open[-1]))

@@ -2,10 +2,14 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -14,10 +18,47 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     A container in which nothing changes is returned itself, since a module may write to it. Other
     objects, such as key-value caches, are never opened.
     """
-    return _map(function, value)[0]
+    return _map(function, value, write_through=False)[0]
 
 
-def _map(function: Callable[[Tensor], Tensor], value: Any) -> tuple[Any, bool]:
+def map_arguments(
+    function: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments:
+    """`map_tensors` for a call. Where a mapping has to be copied, writes to the copy reach the original too."""
+    write_through = not torch.compiler.is_compiling()
+    return (
+        _map(function, args, write_through)[0],
+        {name: _map(function, value, write_through)[0] for name, value in kwargs.items()},
+    )
+
+
+def map_through_tuples(
+    function: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments:
+    """Apply `function` to each argument, opening only tuples: nothing can write to those, so a copy is safe."""
+    return _map_tuples(function, args), {name: _map_tuples(function, value) for name, value in kwargs.items()}
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
+def _map_tuples(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(_map_tuples(function, member) for member in value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(_map_tuples(function, member) for member in value))
+    return function(value)
+
+
+def _map(function: Callable[[Tensor], Tensor], value: Any, write_through: bool) -> tuple[Any, bool]:
     """Also says whether anything changed, because torch.compile cannot compare containers by identity."""
     if isinstance(value, Tensor):
         result = function(value)
@@ -33,10 +74,15 @@ def _map(function: Callable[[Tensor], Tensor], value: Any) -> tuple[Any, bool]:
         return value, False
     changes = {}
     for key, item in items.items():
-        result, changed = _map(function, item)
+        result, changed = _map(function, item, write_through)
         if changed:
             changes[key] = result
-    return (_rebuild(value, items, changes), True) if changes else (value, False)
+    if not changes:
+        return value, False
+    rebuilt = _rebuild(value, items, changes)
+    if write_through and isinstance(value, MutableMapping):
+        rebuilt = _linked(rebuilt, value)
+    return rebuilt, True
 
 
 def _rebuild(value: Any, items: dict[Any, Any], changes: dict[Any, Any]) -> Any:
@@ -45,7 +91,12 @@ def _rebuild(value: Any, items: dict[Any, Any], changes: dict[Any, Any]) -> Any:
         return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
     if type(value) is dict:
         return {**items, **changes}
-    value = copy.copy(value)
+    if isinstance(value, _WriteThrough):  # making a copy of a copy is not one of the module's writes
+        original, value._original = value._original, None
+        duplicate = copy.copy(value)
+        value._original, value = original, duplicate
+    else:
+        value = copy.copy(value)
     for key, item in changes.items():
         if isinstance(value, MutableMapping):
             value[key] = item
@@ -54,12 +105,43 @@ def _rebuild(value: Any, items: dict[Any, Any], changes: dict[Any, Any]) -> Any:
     return value
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
+class _WriteThrough:
+    """Mixed into the class of a mapping's copy."""
 
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
+    _original: Any = None
 
-    map_tensors(note, value)
-    return found
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key, value)  # type: ignore[misc]
+        if self._original is not None:
+            self._original[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        super().__delitem__(key)  # type: ignore[misc]
+        if self._original is not None:
+            self._original.pop(key, None)
+
+    # A dict's own versions of these would go round the two methods above.
+    update, setdefault, clear = MutableMapping.update, MutableMapping.setdefault, MutableMapping.clear
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        if self._original is not None:
+            self._original.pop(key, None)
+        return super().pop(key, *default)  # type: ignore[misc]
+
+
+@functools.cache
+def _with_write_through(kind: type) -> type:
+    return kind if issubclass(kind, _WriteThrough) else type(kind.__name__, (_WriteThrough, kind), {})
+
+
+def _linked(duplicate: Any, original: Any) -> Any:
+    own_kind: type = type(duplicate)
+    kind = _with_write_through(own_kind)
+    if own_kind.__module__ in ("builtins", "collections") and isinstance(duplicate, dict):
+        # The objects of a class written in C cannot change class.
+        factory = [duplicate.default_factory] if hasattr(duplicate, "default_factory") else []
+        duplicate = kind(*factory, duplicate)
+    else:
+        object.__setattr__(duplicate, "__class__", kind)
+    vars(duplicate)["_original"] = original
+    return duplicate

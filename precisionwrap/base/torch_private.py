@@ -1,5 +1,7 @@
 """The private torch names used outside the backends, so that an upgrade has one place to look."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,6 +25,10 @@ DCP_RECORDS = frozenset(
 )
 
 IncompatibleKeys = nn.modules.module._IncompatibleKeys
+# Like `torch.compiler.disable`, but it imports the compiler at the first call, not at the definition.
+never_compiled = torch._disable_dynamo
+# The attributes through which `module(...)` reaches its hooks and `forward`. An instance can override them.
+CALL_ATTRIBUTES = ("_call_impl", "_compiled_call_impl")
 will_execute = torch._C._will_engine_execute_node
 foreach_mul_ = torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
@@ -65,6 +71,22 @@ def flat_group(mesh: DeviceMesh) -> ProcessGroup:
 def backward_id() -> int:
     """Names the backward that is running on this thread; -1 outside one."""
     return torch._C._current_graph_task_id()
+
+
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
+def running_losses() -> list[Tensor]:
+    """The tensors that running backwards started from. A hook may run on another thread than its caller."""
+    engine = torch.autograd.graph._engine_run_backward.__code__
+    frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
+    return [loss for frame in frames if frame.f_code is engine for loss in frame.f_locals["t_outputs"]]
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place. Changes through `.data` are not counted."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import pickle
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError
 
 T = TypeVar("T")
+_MODEL_PARALLEL = re.compile(
+    r"(tp|pp|ep|mp|tensor|pipe|pipeline|expert|model)([_ -]?parallel)?", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -71,8 +75,8 @@ def _portable(error: Exception | None) -> Exception | None:
 
 def connect(mesh: DeviceMesh | None = None) -> World:
     """Use the existing process group, or start the one that a launcher's variables describe."""
-    if mesh is not None and not (isinstance(mesh, DeviceMesh) and mesh.ndim <= 2):
-        raise PolicyError(f"mesh is {mesh!r}. Pass a 1-D or a (replicate, shard) DeviceMesh.")
+    if mesh is not None:
+        _require_data_parallel(mesh)
     device = _local_device(mesh)
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
@@ -80,6 +84,18 @@ def connect(mesh: DeviceMesh | None = None) -> World:
         _start_group(device, **_store_for_this_attempt())
     group = dist.group.WORLD if mesh is None else _group_of(mesh)
     return World(device, dist.get_rank(group), dist.get_world_size(group), group)
+
+
+def _require_data_parallel(mesh: DeviceMesh) -> None:
+    if not isinstance(mesh, DeviceMesh) or mesh.ndim > 2:
+        raise PolicyError(f"mesh is {mesh!r}. Pass a 1-D or a (replicate, shard) DeviceMesh.")
+    for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=False):
+        if size > 1 and _MODEL_PARALLEL.fullmatch(name):
+            raise PolicyError(
+                f'The mesh has a dimension named "{name}", but every dimension is used for data parallelism, '
+                "and tensor, pipeline and expert parallelism are not supported. Pass the data-parallel "
+                'part of the mesh, or name its dimensions ("replicate", "shard").'
+            )
 
 
 def ensure_group(world: World) -> None:

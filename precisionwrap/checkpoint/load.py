@@ -40,18 +40,20 @@ def load_checkpoint(
         if moments:
             moments.check(state["optimizer"])
 
-    converted: Conversions = set()
-    runtime.backend.release()
-    with world.together():
-        rebuilt = _load_model(runtime, reader, state["origins"], converted)
-        if moments:
-            moments.restore(state["optimizer"], reader, converted)
-
     changes = [
         f"{key} was {manifest['policy'][key]}"
         for key, value in as_plain(runtime.policy).items()
         if manifest["policy"].get(key, value) != value
     ]
+    # Under its own policy a checkpoint holds every bit. Under another it may need dither, which must be fresh.
+    runtime.reloads = state.get("reloads", 0) + (1 if changes else 0)
+    converted: Conversions = set()
+    runtime.release()
+    with world.together():
+        rebuilt = _load_model(runtime, reader, state["origins"], converted)
+        if moments:
+            moments.restore(state["optimizer"], reader, converted)
+
     if changes:
         done = sorted(
             {f"{what} from {dtype_name(a)} to {dtype_name(b)}" for what, a, b in converted} | rebuilt
@@ -107,13 +109,13 @@ def _load_model(
             shard.local.copy_(weight)
             shard.hidden.copy_(hidden)
         else:
-            store(shard, full_precision(weight, hidden), runtime.policy)
+            store(shard, full_precision(weight, hidden), runtime.policy, runtime.reloads)
             if shard.hidden is not None:
                 notes.add("weights into 8 hidden bits")
             elif hidden is not None:
                 notes.add("hidden bits into the weights")
-        if shard.name in origins:
-            shard.origin = origins[shard.name]["values"]
+        if shard.origin is not None and shard.name in origins:
+            shard.origin.copy_(origins[shard.name]["values"])
     for plan in runtime.plan.buffers:
         if f"model.{plan.name}" in reader:
             buffer, values = plan.get(), reader.read(f"model.{plan.name}")

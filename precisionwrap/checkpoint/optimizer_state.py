@@ -11,7 +11,7 @@ from precisionwrap.errors import CheckpointError, some
 from precisionwrap.libraries import torchao
 from precisionwrap.numerics import noise, rounding
 from precisionwrap.optim.optimizer import WrappedOptimizer
-from precisionwrap.optim.update import MOMENTS, SPAN
+from precisionwrap.optim.rules import MOMENTS, RATIO_BOUND
 from precisionwrap.policy import has_update_rule
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
@@ -148,16 +148,18 @@ class OptimizerState:
             if value.dtype != dtype and (key in MOMENTS or value.is_floating_point())
         ]
         converted.update(("moments", flat[key].dtype, dtype) for key in keys)
-        if keys and SPAN in state:
+        if keys and RATIO_BOUND in state:
             pair = rounding.from_int8_moments(
-                flat["exp_avg"], flat["exp_avg_sq"], torch.tensor(state.pop(SPAN))
+                flat["exp_avg"], flat["exp_avg_sq"], torch.tensor(state.pop(RATIO_BOUND))
             )
             flat["exp_avg"], flat["exp_avg_sq"] = pair
         if keys and dtype == torch.int8:
-            state[SPAN] = rounding.ratio_span(*map(float, group["betas"]))
+            state[RATIO_BOUND] = rounding.ratio_bound(*map(float, group["betas"]))
             key = torch.tensor(noise.key(policy.seed, -1, shard.name, shard.start), dtype=torch.int32)
             m, v = flat["exp_avg"].float(), flat["exp_avg_sq"].float()
-            pair = rounding.to_int8_moments(m, v, torch.tensor(state[SPAN]), *noise.draw(key, len(m))[:2])
+            pair = rounding.to_int8_moments(
+                m, v, torch.tensor(state[RATIO_BOUND]), *noise.draw(key, len(m))[:2]
+            )
             flat["exp_avg"], flat["exp_avg_sq"] = pair
         flat.update({key: flat[key].to(dtype) for key in keys})
 

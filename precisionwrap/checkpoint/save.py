@@ -47,6 +47,7 @@ def save_checkpoint(
         "extra": extra,
         "optimizer": moments and moments.summary(params),
         "origins": gather_origins(runtime),
+        "reloads": runtime.reloads,
     }
     with world.together():
         content = _serialise(state) if world.rank == 0 else b""

@@ -17,7 +17,7 @@ def is_eager() -> bool:
     return _failed or torch_private.compile_is_disabled()
 
 
-def span_limit() -> int:
+def chunk_limit() -> int:
     """How many elements to pass at once. Eager operations each make a temporary of that size."""
     return 1 << 20 if is_eager() else 1 << 28
 

@@ -3,37 +3,63 @@
 Every option is a number in `scalars`, so a new rate, step or option never recompiles.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from precisionwrap.numerics import noise, rounding
 
 
+# The host fills these with floats, which travel as one row of a tensor. A kernel names its elements again.
+class AdamScalars(NamedTuple):
+    grad_factor: Any  # unscales and clips
+    l2: Any  # Adam's weight decay, which is added to the gradient
+    decay: Any  # AdamW's, times the rate
+    step_size: Any  # the rate, with the first moment's bias correction
+    one_minus_beta1: Any
+    beta2: Any
+    one_minus_beta2: Any
+    root_correction: Any  # the bias correction of sqrt(v)
+    eps: Any
+    ratio_bound: Any  # of 8-bit moments
+
+
+class SgdScalars(NamedTuple):
+    grad_factor: Any
+    l2: Any
+    lr: Any
+    momentum: Any
+    one_minus_dampening: Any
+    share_of_grad: Any  # the step is a mix of the gradient and the buffer, which covers Nesterov's
+    share_of_buffer: Any
+
+
 def adam(
     scalars: Tensor, key: Tensor, unbiased: bool, weight: Tensor, hidden: Tensor | None, grad: Tensor,
     exp_avg: Tensor, exp_avg_sq: Tensor, max_exp_avg_sq: Tensor | None = None,
 ) -> None:  # fmt: skip
-    factor, l2, decay, step_size, rate1, beta2, rate2, correction, eps, span = (scalars[i] for i in range(10))
+    s = AdamScalars(*(scalars[i] for i in range(len(AdamScalars._fields))))
     w_noise, m_noise, v_noise = noise.draw(key, weight.numel())
     w = _read(weight, hidden)
-    g = grad.float() * factor + l2 * w
+    g = grad.float() * s.grad_factor + s.l2 * w
     is_int8 = exp_avg.dtype == torch.int8
     m, v = (
-        rounding.from_int8_moments(exp_avg, exp_avg_sq, span)
+        rounding.from_int8_moments(exp_avg, exp_avg_sq, s.ratio_bound)
         if is_int8
         else (exp_avg.float(), exp_avg_sq.float())
     )
 
-    m = m + (g - m) * rate1
-    v = largest = v * beta2 + g * g * rate2
+    m = m + (g - m) * s.one_minus_beta1
+    v = largest = v * s.beta2 + g * g * s.one_minus_beta2
     if max_exp_avg_sq is not None:
         largest = torch.maximum(max_exp_avg_sq.float(), v)
         _write(max_exp_avg_sq, largest, v_noise)
-    change = decay * w + step_size * m / (largest.sqrt() * correction + eps)
+    change = s.decay * w + s.step_size * m / (largest.sqrt() * s.root_correction + s.eps)
     _write_weight(weight, hidden, w - change, w_noise, unbiased)
 
     if is_int8:
-        m, v = rounding.to_int8_moments(m, v, span, m_noise, v_noise)
+        m, v = rounding.to_int8_moments(m, v, s.ratio_bound, m_noise, v_noise)
     _write(exp_avg, m, m_noise)
     _write(exp_avg_sq, v, v_noise)
 
@@ -42,15 +68,15 @@ def sgd(
     scalars: Tensor, key: Tensor, unbiased: bool, weight: Tensor, hidden: Tensor | None, grad: Tensor,
     momentum_buffer: Tensor | None = None,
 ) -> None:  # fmt: skip
-    factor, l2, lr, momentum, undamped, of_grad, of_buffer = (scalars[i] for i in range(7))
+    s = SgdScalars(*(scalars[i] for i in range(len(SgdScalars._fields))))
     w_noise, b_noise, _ = noise.draw(key, weight.numel())
     w = _read(weight, hidden)
-    g = grad.float() * factor + l2 * w
+    g = grad.float() * s.grad_factor + s.l2 * w
     if momentum_buffer is not None:
-        buffer = momentum_buffer.float() * momentum + g * undamped
+        buffer = momentum_buffer.float() * s.momentum + g * s.one_minus_dampening
         _write(momentum_buffer, buffer, b_noise)
-        g = g * of_grad + buffer * of_buffer
-    _write_weight(weight, hidden, w - lr * g, w_noise, unbiased)
+        g = g * s.share_of_grad + buffer * s.share_of_buffer
+    _write_weight(weight, hidden, w - s.lr * g, w_noise, unbiased)
 
 
 def _read(weight: Tensor, hidden: Tensor | None) -> Tensor:

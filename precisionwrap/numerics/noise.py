@@ -11,10 +11,14 @@ import torch
 from torch import Tensor
 
 _BLOCK = 1 << 30  # indices are int32, so each block of a huge tensor has a key of its own
-DITHER_STEP = 0  # updates count from 1
 
 
-def spans(start: int, stop: int, limit: int) -> Iterator[tuple[int, int]]:
+def dither_step(reload: int) -> int:
+    """The step that keys a load's dither. Updates count from 1, and -1 is for converting loaded moments."""
+    return 0 if reload == 0 else -1 - reload
+
+
+def chunks(start: int, stop: int, limit: int) -> Iterator[tuple[int, int]]:
     """Cut a range at the multiples of `limit`, a power of two, so that no piece straddles a block."""
     while start < stop:
         end = min(stop, (start // limit + 1) * limit)

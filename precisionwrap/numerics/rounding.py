@@ -62,25 +62,25 @@ def dither(x: Tensor, noise: Tensor) -> Tensor:
 
 
 def to_int8_moments(
-    m: Tensor, v: Tensor, span: Tensor, m_noise: Tensor, v_noise: Tensor
+    m: Tensor, v: Tensor, bound: Tensor, m_noise: Tensor, v_noise: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Codes for Adam's moments, unbiased in both `m` and `v`. They need no block scales, so any sharding
-    gives the same bits: `m` is stored relative to sqrt(v), whose ratio lies within `span`."""
+    gives the same bits: `m` is stored relative to sqrt(v), whose ratio lies within `bound`."""
     below = ((_bits(v.sqrt() + _ROOT_OFFSET) >> 20) - _ROOT_BIAS).clamp(max=254)
     low, high = _root(below), _root(below + 1)
     up = _uniform(v_noise) * (high * high - low * low) < v - low * low
     root = torch.where(up, high, low)
 
-    # Code c stands for (c / 127)² of the span, which spends the codes where the ratios are.
-    target = (m.abs() / ((root + _ROOT_STEP) * span)).clamp(max=1) * _RATIO_CODES**2
+    # Code c stands for (c / 127)² of the bound, which spends the codes where the ratios are.
+    target = (m.abs() / ((root + _ROOT_STEP) * bound)).clamp(max=1) * _RATIO_CODES**2
     code = target.sqrt().floor()
     code = torch.where(_uniform(m_noise) * (2 * code + 1) < target - code * code, code + 1, code)
     return torch.where(m < 0, -code, code), (_bits(root + _ROOT_OFFSET) >> 20) - _ROOT_BIAS - 128
 
 
-def from_int8_moments(m_code: Tensor, v_code: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
+def from_int8_moments(m_code: Tensor, v_code: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
     root, code = _root(v_code.int() + 128), m_code.float()
-    return code * code.abs() * (1 / _RATIO_CODES**2) * ((root + _ROOT_STEP) * span), root * root
+    return code * code.abs() * (1 / _RATIO_CODES**2) * ((root + _ROOT_STEP) * bound), root * root
 
 
 INT8_ZERO_V = -128  # the code of v = 0
@@ -90,7 +90,7 @@ def _root(code: Tensor) -> Tensor:
     return _float((code + _ROOT_BIAS) << 20) - _ROOT_OFFSET
 
 
-def ratio_span(beta1: float, beta2: float) -> float:
+def ratio_bound(beta1: float, beta2: float) -> float:
     """The most that |m| / sqrt(v) can be, by Cauchy-Schwarz, with room for rounding and for schedules."""
     headroom = (1 - beta2) * (1 - beta1**2 / beta2) if beta2 else 0
     return min(64.0, 1.25 * (1 - beta1) / headroom**0.5) if headroom > 0 else 64.0

@@ -27,16 +27,15 @@ def clip_grad_norm_(
     max_norm = (clip.max_norm or math.inf) if max_norm is None else fields.positive("max_norm", max_norm)
     norm_type = clip.norm_type if norm_type is None else fields.positive("norm_type", norm_type)
 
-    runtime.settle()
-    shards = [shard for shard in runtime.shards() if shard.plan.trainable]
+    runtime.finalize()
+    shards = runtime.gradients.trainable
     measured = measure([runtime], set(shards), norm_type)
     grads = [grad for shard in shards if (grad := shard.grad) is not None]
     if grads and (max_norm < math.inf or measured.loss_scale != 1):
         # A non-finite gradient is left for the step to find.
         shrink = (max_norm / (measured.norm + EPSILON)).clamp(max=1).nan_to_num(1)
         torch_private.foreach_mul_(grads, (shrink / measured.loss_scale).float())
-    for shard in shards:
-        shard.grad_scale = 1.0
-        if max_norm < math.inf:
-            shard.clipped = measured
+    runtime.gradients.mark_unscaled(shards)
+    if max_norm < math.inf:
+        runtime.gradients.mark_clipped(measured)
     return measured.norm.to(torch.float32, copy=True)

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor, optim
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from precisionwrap.base import torch_private
+from precisionwrap.base.nested import tensors_in
 from precisionwrap.errors import PolicyError
 from precisionwrap.libraries import torchao
 from precisionwrap.policy import Policy, has_update_rule
@@ -52,6 +54,36 @@ def refuse_shape_dependent(optimizer: Optimizer, runtime: Runtime) -> None:
         )
 
 
+def refuse_unscaled_backward(runtime: Runtime) -> None:
+    if runtime.policy.loss_scale is not None and runtime.gradients.from_plain_backward:
+        raise PolicyError(
+            "The policy has loss_scale, but these gradients come from loss.backward(). "
+            "Call optimizer.backward(loss) in its place."
+        )
+
+
+def refuse_backward_to_shards(inputs: Any, runtime: Runtime) -> None:
+    if runtime.backend.is_sharded and any(registry.runtime_for(t) is runtime for t in tensors_in(inputs)):
+        raise PolicyError(
+            f"backward(inputs=...) names parameters, but on {runtime.backend.config.name} they are shards that "
+            "no gradient reaches directly. Leave inputs out, or use ddp."
+        )
+
+
+def refuse_step_in_backward(runtime: Runtime) -> None:
+    if not torch_private.in_backward():
+        return
+    if not runtime.backend.is_alone:
+        raise PolicyError(
+            "An optimizer was stepped from a gradient hook, before ranks have averaged the gradients. "
+            "Step it after backward."
+        )
+    runtime.outside.warn_once(
+        "An optimizer was stepped from a gradient hook, so the policy's clipping and its sum over "
+        "micro-batches do not apply. Step it after backward."
+    )
+
+
 @contextmanager
 def trusted() -> Iterator[None]:
     """Around the steps that our own optimizer asks of its inner ones."""
@@ -79,11 +111,13 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             refuse_stale(param)
     for runtime in runtimes:
         if cause := why_wrapper_is_needed(runtime.policy):
+            backward = ", and call `optimizer.backward(loss)`" if runtime.policy.loss_scale else ""
             raise PolicyError(
                 f"The policy has {cause}, which {type(optimizer).__name__}.step() would ignore. Write "
-                "`optimizer = wrap_optimizer(optimizer, model)`, and call `optimizer.backward(loss)`."
+                f"`optimizer = wrap_optimizer(optimizer, model)`{backward}."
             )
         refuse_shape_dependent(optimizer, runtime)
+        refuse_step_in_backward(runtime)
     for runtime in runtimes:
-        runtime.settle()
-        runtime.accumulator.reset()
+        runtime.finalize()
+        runtime.gradients.mark_stepped(())

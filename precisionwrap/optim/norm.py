@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,64 +11,71 @@ from torch.linalg import vector_norm
 from precisionwrap.base import torch_private
 from precisionwrap.numerics import fusion
 from precisionwrap.policy import has_update_rule
+from precisionwrap.runtime.gradients import Measurement
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 
-_CPU_SPAN = 1 << 17  # an fp64 copy of this many elements stays in the cache
-
-
-@dataclass(eq=False)
-class Measurement:
-    """Equal on all ranks, and still on the device."""
-
-    # The unscaled norm; the index of the first non-finite gradient; how far ranks' routes differ.
-    values: Tensor
-    shards: Sequence[Shard]  # what the index counts
-    loss_scale: float
-
-    @property
-    def norm(self) -> Tensor:
-        return self.values[0]
+_CPU_CHUNK = 1 << 17  # an fp64 copy of this many elements stays in the cache
 
 
 def measure(runtimes: Sequence[Runtime], held: Collection[Shard], norm_type: float) -> Measurement:
+    """Measure the `held` gradients of these models. Collective."""
     world = max((runtime.world for runtime in runtimes), key=lambda world: world.size)
     shards = [shard for runtime in runtimes for shard in runtime.shards()]
-    scale = next((shard.grad_scale for shard in shards if shard in held), 1.0)
-    for shard in held:
-        shard.rescale(scale)
-    grads = {
-        shard: grad for shard in shards if shard in held and (grad := shard.grad) is not None and len(grad)
-    }
+    scale = _bring_to_one_scale(runtimes, held)
 
     # In fp64 no finite gradient overflows, and how it is sharded no longer shows in the fp32 result.
-    dtype = _widest(world.device)
+    zero = torch.zeros((), dtype=_widest(world.device), device=world.device)
     fuse = any(has_update_rule(runtime.policy) for runtime in runtimes)
+    norms = _norm_of_each([shard for shard in shards if shard in held], norm_type, zero.dtype, fuse)
+    in_order = torch.stack([*(norms.get(shard, zero) for shard in shards), zero])
+    owned = torch.stack([zero, *(norm for shard, norm in norms.items() if shard.owner)])
+
+    # Only a range's owner counts it. Another rank's copy adds zero, unless it is not finite: then it adds NaN.
+    local_norm = _scaled_norm(owned, norm_type) + (in_order * 0).sum()
+    call_hash = zero + sum(runtime.backend.take_call_hash() for runtime in runtimes)
+    mine = torch.stack([local_norm, _first_non_finite(in_order), call_hash])
+    local_norms, firsts, call_hashes = world.stack(mine).unbind(dim=1)
+    return Measurement(
+        norm=_scaled_norm(local_norms, norm_type) / scale,
+        first_non_finite=firsts.min(),
+        call_mismatch=call_hashes.max() - call_hashes.min(),
+        shards=shards,
+        loss_scale=scale,
+    )
+
+
+def _bring_to_one_scale(runtimes: Sequence[Runtime], held: Collection[Shard]) -> float:
+    own = {runtime.gradients: [s for s in runtime.shards() if s in held] for runtime in runtimes}
+    scale = next((gradients.scale_of(shards[0]) for gradients, shards in own.items() if shards), 1.0)
+    for gradients, shards in own.items():
+        gradients.rescale(shards, scale)
+    return scale
+
+
+def _norm_of_each(
+    shards: list[Shard], norm_type: float, dtype: torch.dtype, fuse: bool
+) -> dict[Shard, Tensor]:
+    """The norm of this rank's range of each gradient. Absent and empty ones are left out."""
+    grads = {shard: grad for shard in shards if (grad := shard.grad) is not None and len(grad)}
     norms: dict[Shard, Tensor] = {}
     for storage in dict.fromkeys(grad.dtype for grad in grads.values()):  # a foreach kernel takes one dtype
         alike = {shard: grad for shard, grad in grads.items() if grad.dtype == storage}
         norms.update(zip(alike, _norms(list(alike.values()), norm_type, dtype, fuse), strict=True))
-    zero = torch.zeros((), dtype=dtype, device=world.device)
-    every = torch.stack([*(norms.get(shard, zero) for shard in shards), zero / 0])
-    owned = torch.stack([zero, *(norm for shard, norm in norms.items() if shard.owner)])
-    # A copy adds nothing to the norm, unless it is not finite. The last entry stands for "no such tensor".
-    local = _scaled_norm(owned, norm_type) + (every[:-1] * 0).sum()
-    first_bad = every.isfinite().logical_not().to(dtype).argmax().to(dtype)
-    route = sum(runtime.backend.take_route() for runtime in runtimes)
+    return norms
 
-    ranks = world.stack(torch.stack([local, first_bad, zero + route]))
-    total = _scaled_norm(ranks[:, 0], norm_type) / scale
-    return Measurement(
-        torch.stack([total, ranks[:, 1].min(), ranks[:, 2].max() - ranks[:, 2].min()]), shards, scale
-    )
+
+def _first_non_finite(norms: Tensor) -> Tensor:
+    """The index of the first norm that is not finite, or else the last index."""
+    indices = torch.arange(len(norms), dtype=norms.dtype, device=norms.device)
+    return indices.masked_fill(norms.isfinite(), len(norms) - 1).min()
 
 
 def _norms(grads: list[Tensor], norm_type: float, dtype: torch.dtype, fuse: bool) -> Sequence[Tensor]:
     if norm_type == math.inf:
         return [torch.stack(grad.aminmax()).abs().max().to(dtype) for grad in grads]
     if norm_type != 2 or dtype != torch.float64:
-        spans = ([_scaled_norm(span.to(dtype), norm_type) for span in grad.split(1 << 22)] for grad in grads)
-        return [_scaled_norm(torch.stack(parts), norm_type) for parts in spans]
+        return [_norm_in_chunks(grad, norm_type, dtype) for grad in grads]
     if grads[0].device.type != "cpu":
         return torch_private.foreach_norm(grads, 2, dtype=dtype)
     # A CPU would convert each whole gradient before it took the norm.
@@ -77,13 +83,18 @@ def _norms(grads: list[Tensor], norm_type: float, dtype: torch.dtype, fuse: bool
     return torch.stack([_sum_of_squares_on_cpu(grad, fuse) for grad in grads]).sqrt().unbind()
 
 
+def _norm_in_chunks(grad: Tensor, norm_type: float, dtype: torch.dtype) -> Tensor:
+    chunks = [_scaled_norm(chunk.to(dtype), norm_type) for chunk in grad.split(1 << 22)]
+    return _scaled_norm(torch.stack(chunks), norm_type)
+
+
 def _sum_of_squares_on_cpu(grad: Tensor, fuse: bool) -> Tensor:
-    if len(grad) <= _CPU_SPAN:
+    if len(grad) <= _CPU_CHUNK:
         wide = grad.double()
         return wide.dot(wide)
     if fuse:
         return fusion.run_fused(_sum_of_squares, grad.device, grad)
-    return torch.stack([_sum_of_squares_on_cpu(span, False) for span in grad.split(_CPU_SPAN)]).sum()
+    return torch.stack([_sum_of_squares_on_cpu(chunk, False) for chunk in grad.split(_CPU_CHUNK)]).sum()
 
 
 def _sum_of_squares(grad: Tensor) -> Tensor:

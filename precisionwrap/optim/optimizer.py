@@ -3,21 +3,24 @@
 import math
 from collections import ChainMap
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from precisionwrap.backends import lockstep
 from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.libraries import torchao
-from precisionwrap.optim import guards, stock, update
+from precisionwrap.optim import guards, rules, stock, update
 from precisionwrap.optim.clip import EPSILON
-from precisionwrap.optim.norm import Measurement, measure
+from precisionwrap.optim.norm import measure
 from precisionwrap.policy import has_update_rule
+from precisionwrap.runtime.gradients import Gradients
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.shard import Shard
 
@@ -27,6 +30,14 @@ class StepReport:
     grad_norm: float  # unscaled, before clipping
     skipped: bool
     loss_scale: float  # the one that this step's gradients carried
+
+
+class _Part(NamedTuple):
+    """One inner optimizer, a model whose update rule it follows, and the trainable shards that it holds."""
+
+    optimizer: Optimizer
+    runtime: Runtime
+    shards: list[Shard]
 
 
 def _combine(norms: Sequence[float], norm_type: float) -> float:
@@ -77,7 +88,7 @@ class WrappedOptimizer(Optimizer):
                         f"The models' policies differ in {name}, but one optimizer makes one decision. "
                         "Make them agree, or wrap an optimizer for each model."
                     )
-        self._held()
+        self._parts()
         for inner in optimizers:
             torchao.mend_moment_dtypes(inner)
         for runtime in runtimes:
@@ -100,9 +111,12 @@ class WrappedOptimizer(Optimizer):
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """`loss.backward(**kwargs)`, under the policy's loss scale."""
+        if kwargs.get("inputs") is not None:
+            for runtime in self._runtimes:
+                guards.refuse_backward_to_shards(kwargs["inputs"], runtime)
         with self._runtimes[0].scaler.running() as scale:
             for runtime in self._runtimes:
-                runtime.expect_gradients(scale)
+                runtime.gradients.expect(scale)
             (loss if scale == 1 else loss.float() * scale).backward(**kwargs)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -115,77 +129,89 @@ class WrappedOptimizer(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for inner in self.optimizers:
-            inner.zero_grad(set_to_none)
-            for param in guards.params_of(inner):
-                if home := self._homes.get(id(param)):
-                    home[1].grad_scale, home[1].clipped = 1.0, None
-        for runtime in self._runtimes:
-            runtime.plain_backward = False
+        held = {id(param) for inner in self.optimizers for param in guards.params_of(inner)}
+        with ExitStack() as stack:
+            for runtime in self._runtimes:
+                stack.enter_context(
+                    runtime.gradients.clearing([s for s in runtime.shards() if id(s.param) in held])
+                )
+            for inner in self.optimizers:
+                inner.zero_grad(set_to_none)
 
     def _step(self) -> None:
-        held = self._held()
+        parts = self._parts()
+        shards = [shard for part in parts for shard in part.shards]
         for runtime in self._runtimes:
-            if runtime.plain_backward and (cause := guards.why_wrapper_is_needed(runtime.policy)):
-                raise PolicyError(
-                    f"The policy has {cause}, but these gradients come from loss.backward(). "
-                    "Call optimizer.backward(loss) in its place."
-                )
-            runtime.settle()
-            runtime.accumulator.reset()
+            guards.refuse_step_in_backward(runtime)
+            guards.refuse_unscaled_backward(runtime)
+            runtime.finalize()
 
-        shards = [shard for _, _, own in held for shard in own]
-        report, culprit = self._measure(shards)
-        self.last_step = report
-        max_norm = self._policy.clip.max_norm or math.inf
-        shrink = min(1.0, max_norm / (report.grad_norm + EPSILON)) if not report.skipped else 0.0
-        factors = {shard: (1.0 if shard.clipped else shrink) / shard.grad_scale for shard in shards}
-        for shard in shards:
-            shard.clipped = None
-        for inner in self.optimizers:
-            torch_private.mark_stepped(inner)
-        self._runtimes[0].scaler.update(report.skipped)
-        if report.skipped:
+        self.last_step, culprit = self._measure(shards)
+        factors = self._factors(shards, self.last_step.grad_norm)
+        self._note_step(shards, self.last_step.skipped)
+        if self.last_step.skipped:
             self._skip(culprit)
             return
-
         self._counts = {"steps": self._counts["steps"] + 1, "skipped_in_a_row": 0}
-        for inner, runtime, own in held:
-            its_factors = {shard: factors[shard] for shard in own}
-            if has_update_rule(runtime.policy):
-                update.step(inner, runtime.policy, its_factors)
-            else:
-                stock.step(
-                    inner, its_factors, runtime.world.device, runtime.policy.seed, self._counts["steps"]
-                )
+        for part in parts:
+            self._update(part, {shard: factors[shard] for shard in part.shards})
 
     def _measure(self, shards: list[Shard]) -> tuple[StepReport, str | None]:
-        """The step's one read from the device. Gradients that are clipped already are not measured again."""
+        """The step's one read from the device. Also returns the name of a gradient that is not finite."""
         norm_type = self._policy.clip.norm_type
-        parts: list[Measurement] = list({shard.clipped: None for shard in shards if shard.clipped})
-        rest = {shard for shard in shards if not shard.clipped}
-        if rest or not parts:
-            parts.append(measure(self._runtimes, rest, norm_type))
-        rows = torch.stack([part.values for part in parts]).tolist()
-        norms, indices, routes = zip(*rows, strict=True)
-        if any(routes):
+        # Gradients that clip_grad_norm_ has clipped are not measured again.
+        earlier = {shard: self._gradients_of(shard).clipping_of(shard) for shard in shards}
+        measurements = [measurement for measurement in dict.fromkeys(earlier.values()) if measurement]
+        rest = {shard for shard, measurement in earlier.items() if measurement is None}
+        if rest or not measurements:
+            measurements.append(measure(self._runtimes, rest, norm_type))
+
+        rows = [torch.stack([m.norm, m.first_non_finite, m.call_mismatch]) for m in measurements]
+        norms, indices, mismatches = zip(*torch.stack(rows).tolist(), strict=True)
+        if any(mismatches):
             raise PolicyError(
-                "Ranks called different units in this step, which mixes up sharded weights. Set "
-                "backend.unused_params and leave skipped modules out of backend.units, or use ddp."
+                f"Ranks called different units in this step, which mixes up sharded weights. {lockstep.WAY_OUT}"
             )
+        culprits = (
+            m.shards[int(i)].name for m, i in zip(measurements, indices, strict=True) if i < len(m.shards)
+        )
         norm = _combine(norms, norm_type)
-        names = [
-            part.shards[int(i)].name for part, i in zip(parts, indices, strict=True) if i < len(part.shards)
-        ]
-        scale = self._runtimes[0].scaler.latest
-        return StepReport(norm, not math.isfinite(norm), scale), next(iter(names), None)
+        return StepReport(norm, not math.isfinite(norm), self._runtimes[0].scaler.latest), next(
+            culprits, None
+        )
+
+    def _factors(self, shards: list[Shard], norm: float) -> dict[Shard, float]:
+        """For each gradient, the one number that both unscales and clips it."""
+        shrink = min(1.0, (self._policy.clip.max_norm or math.inf) / (norm + EPSILON))
+        factors = {}
+        for shard in shards:
+            gradients = self._gradients_of(shard)
+            factors[shard] = (1.0 if gradients.clipping_of(shard) else shrink) / gradients.scale_of(shard)
+        return factors
+
+    def _note_step(self, shards: list[Shard], skipped: bool) -> None:
+        for runtime in self._runtimes:
+            runtime.gradients.mark_stepped(shards)
+        for inner in self.optimizers:
+            torch_private.mark_stepped(inner)
+        self._runtimes[0].scaler.update(skipped)
+
+    def _update(self, part: _Part, factors: dict[Shard, float]) -> None:
+        policy = part.runtime.policy
+        if has_update_rule(policy):  # the kernel applies the factors as it reads
+            update.step(part.optimizer, policy, factors)
+            return
+        for runtime in self._runtimes:
+            runtime.gradients.mark_unscaled(factors)
+        stock.step(part.optimizer, factors, part.runtime.world.device, policy.seed, self._counts["steps"])
+
+    def _gradients_of(self, shard: Shard) -> Gradients:
+        return self._homes[id(shard.param)][0].gradients
 
     def _skip(self, culprit: str | None) -> None:
         self._counts["skipped_in_a_row"] += 1
-        count, cause = (
-            self._counts["skipped_in_a_row"],
-            f"the gradient of {culprit or 'the model'} is not finite",
-        )
+        count = self._counts["skipped_in_a_row"]
+        cause = f"the gradient of {culprit or 'the model'} is not finite"
         if count > self._policy.max_skipped_steps:
             raise PolicyError(
                 f"{count} steps in a row were skipped, and max_skipped_steps is {count - 1}: {cause}. "
@@ -194,12 +220,9 @@ class WrappedOptimizer(Optimizer):
         if self._policy.loss_scale is None:
             warn(f"Step {self._counts['steps'] + 1} was skipped on every rank: {cause}.")
 
-    def _held(self) -> list[tuple[Optimizer, Runtime, list[Shard]]]:
-        """Each inner optimizer, a model whose update rule it follows, and its trainable shards.
-
-        Checked on every step, since groups are live.
-        """
-        held, seen = [], set()
+    def _parts(self) -> list[_Part]:
+        """Checked on every step, since groups are live."""
+        parts, seen = [], set()
         for inner in self.optimizers:
             homes = [self._home(param) for param in guards.params_of(inner)]
             trainable = [(runtime, shard) for runtime, shard in homes if shard.plan.trainable]
@@ -211,13 +234,13 @@ class WrappedOptimizer(Optimizer):
             for runtime in runtimes:
                 guards.refuse_shape_dependent(inner, runtime)
             if has_update_rule(runtimes[0].policy):
-                update.check_supported(inner, runtimes[0].policy)
+                rules.rule_for(inner, runtimes[0].policy)
             for _, shard in trainable:
                 if shard in seen:
                     raise PolicyError(f"{shard.name} is held twice, so it would step twice. List it once.")
                 seen.add(shard)
-            held.append((inner, runtimes[0], [shard for _, shard in trainable]))
-        return held
+            parts.append(_Part(inner, runtimes[0], [shard for _, shard in trainable]))
+        return parts
 
     def _home(self, param: Tensor) -> tuple[Runtime, Shard]:
         if id(param) not in self._homes:
@@ -253,13 +276,13 @@ class WrappedOptimizer(Optimizer):
             raise PolicyError(
                 f"The state is of {len(saved)} optimizers, but this one wraps {len(self.optimizers)}."
             )
-        for (inner, runtime, _), state in zip(self._held(), saved, strict=True):
+        for (inner, runtime, _), state in zip(self._parts(), saved, strict=True):
             inner.load_state_dict(state)
             if has_update_rule(runtime.policy):  # torch has just cast the moments to their weights' dtype
                 indices = [index for group in state["param_groups"] for index in group["params"]]
                 for param, index in zip(guards.params_of(inner), indices, strict=True):
                     for name, value in state["state"].get(index, {}).items():
-                        if name in update.MOMENTS and value is not None:
+                        if name in rules.MOMENTS and value is not None:
                             inner.state[param][name] = value.to(param.device, copy=True)
         if ours:
             self.load_own_state(ours)

@@ -22,12 +22,12 @@ def step(
     """Multiply each gradient by its factor, and step."""
     grads: defaultdict[float, list[Tensor]] = defaultdict(list)
     for shard, factor in factors.items():
-        shard.grad_scale = 1.0
         if (grad := shard.grad) is not None:
             grads[factor].append(grad)
     inner: Any = optimizer
-    rides = len(grads) == 1 and 1.0 not in grads and torch_private.takes_grad_scale(optimizer)
-    if rides:  # unscaling and clipping cost no pass of their own
+    # A fused kernel can apply one factor as it reads, so that unscaling and clipping cost no pass of their own.
+    in_kernel = len(grads) == 1 and 1.0 not in grads and torch_private.takes_grad_scale(optimizer)
+    if in_kernel:
         inner.grad_scale = torch.full((), 1 / next(iter(grads)), dtype=torch.float32, device=device)
     else:
         for factor in grads.keys() - {1.0}:
@@ -38,7 +38,7 @@ def step(
         with guards.trusted(), _same_noise_on_all_ranks(optimizer, device, seed, count):
             optimizer.step()
     finally:
-        if rides:
+        if in_kernel:
             del inner.grad_scale
 
 

@@ -1,7 +1,9 @@
 """Sums over micro-batches in `accumulate_dtype`, where adding into `.grad` would use another dtype."""
 
 import torch
+from torch import Tensor
 
+from precisionwrap.backends.reduction import Reduction
 from precisionwrap.errors import warn
 from precisionwrap.policy import Policy
 from precisionwrap.policy.fields import dtype_name
@@ -16,25 +18,24 @@ class Accumulator:
     `.grad` always shows the sum, rounded once, so stock optimizers and clipping need not know.
     """
 
-    def __init__(self, shards: list[Shard], policy: Policy) -> None:
-        self._aside: list[tuple[Shard, torch.dtype]] = []
+    def __init__(self, trainable: list[Shard], policy: Policy, reduction: Reduction) -> None:
+        self._dtypes: dict[Shard, torch.dtype] = {}  # of each sum that is held aside
+        self.sums: dict[Shard, Tensor] = {}
         self._narrow: torch.dtype | None = None
         self._count = 0
-        for shard in shards:
-            if not shard.plan.trainable:
-                continue
+        for shard in trainable:
             storage = shard.plan.storage
             dtype = storage if shard.plan.kept else policy.accumulate_dtype or storage
             # An all-reduce carries all of `.grad`, so a narrow one would round the earlier sum as well.
-            if dtype != storage or policy.reduce_dtype not in (storage, torch.float32):
-                self._aside.append((shard, dtype))
+            if dtype != storage or reduction.rounds(storage):
+                self._dtypes[shard] = dtype
             if dtype != torch.float32:
                 self._narrow = dtype
 
     @property
     def needs_every_sync(self) -> bool:
         """A sum that is set aside is never reduced again, so its parts must have been."""
-        return bool(self._aside)
+        return bool(self._dtypes)
 
     def before_backward(self, first: bool) -> None:
         self._count = 1 if first else self._count + 1
@@ -44,23 +45,22 @@ class Accumulator:
                 "rounds the sum each time. Set accumulate_dtype: float32, for 4 more bytes a parameter."
             )
             self._narrow = None
-        for shard, dtype in self._aside:
-            grad, total = shard.grad, shard.accumulator
+        for shard, dtype in self._dtypes.items():
+            grad, total = shard.grad, self.sums.get(shard)
             if grad is None:
-                shard.accumulator = None
+                self.sums.pop(shard, None)
                 continue
             if total is None:
-                shard.accumulator = grad.to(dtype, copy=True)
+                self.sums[shard] = grad.to(dtype, copy=True)
             else:  # whatever has been zeroed or clipped since takes its new value
                 torch.where(total.to(grad.dtype) == grad, total, grad.to(dtype), out=total)
             grad.zero_()
 
     def after_backward(self) -> None:
-        for shard, _ in self._aside:
-            if shard.accumulator is not None and (grad := shard.grad) is not None:
-                grad.copy_(shard.accumulator.add_(grad))
+        for shard, total in self.sums.items():
+            if (grad := shard.grad) is not None:
+                grad.copy_(total.add_(grad))
 
     def reset(self) -> None:
         self._count = 0
-        for shard, _ in self._aside:
-            shard.accumulator = None
+        self.sums.clear()

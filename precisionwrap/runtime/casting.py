@@ -1,5 +1,6 @@
 """Casts at module boundaries: inputs of leaves, and entry to and exit from kept modules."""
 
+import functools
 import traceback
 from collections.abc import Iterable
 from types import MethodType
@@ -9,15 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from precisionwrap.base import modules
-from precisionwrap.base.nested import map_tensors, tensors_in
+from precisionwrap.base.nested import Arguments, map_arguments, map_tensors, map_through_tuples, tensors_in
 from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import Policy
 
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
-
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
-    return map_tensors(lambda t: t.to(dtype) if t.dtype != dtype and t.is_floating_point() else t, value)
+    return map_tensors(lambda tensor: _cast(tensor, dtype), value)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
 
 
 def install_casts(plan: Plan, policy: Policy, device: torch.device) -> None:
@@ -47,17 +50,28 @@ def rewrap_kept(kept: Iterable[nn.Module]) -> None:
 
 
 def _wrap_forward(module: nn.Module) -> None:
-    vars(module).update(_own_forward=module.forward, forward=MethodType(_kept_forward, module))
+    if getattr(module.forward, "func", None) is not _kept_forward:  # a copy of a wrapped model has ours
+        vars(module).update(_own_forward=module.forward, forward=MethodType(_kept_forward, module))
+        vars(module)["__getstate__"] = functools.partial(_picklable_state, module)
 
 
-def _cast_inputs(leaf: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs | None:
+def _picklable_state(module: nn.Module) -> dict[str, Any]:
+    """pickle finds a method by its name, and the module's class has none called `_kept_forward`."""
+    state = type(module).__getstate__(module)
+    del state["__getstate__"]
+    if getattr(state["forward"], "__func__", None) is _kept_forward:
+        state["forward"] = functools.partial(_kept_forward, module)
+    return state
+
+
+def _cast_inputs(leaf: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
     # The weight as it is seen now, so that a leaf called outside the model's forward still runs.
     weight: Any = leaf
     for part in leaf._input_dtype_from.split("."):  # type: ignore[operator]
         weight = getattr(weight, part)
     if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].dtype == weight.dtype:
         return None
-    return cast_floats((args, kwargs), weight.dtype)
+    return map_arguments(lambda tensor: _cast(tensor, weight.dtype), args, kwargs)
 
 
 def _kept_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +80,7 @@ def _kept_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(dtype, str):
         floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
         dtype = floats[0].dtype if floats else None
-    args, kwargs = cast_floats((args, kwargs), torch.float32)
+    args, kwargs = map_arguments(lambda tensor: _cast(tensor, torch.float32), args, kwargs)
     if module._autocast_device is None:
         output = module._own_forward(*args, **kwargs)
     else:
@@ -75,12 +89,16 @@ def _kept_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return output if dtype is None else cast_floats(output, dtype)
 
 
-def _alias_inputs(unit: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+def _alias_inputs(unit: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     """Sum a unit's gradients to an input before they join other units', as FSDP2 does by itself."""
-    return map_tensors(lambda t: t.view_as(t) if t.requires_grad else t, (args, kwargs))
+    return map_through_tuples(_alias, args, kwargs)
 
 
-def explain_mismatch(error: RuntimeError, model: nn.Module) -> None:
+def _alias(value: Any) -> Any:
+    return value.view_as(value) if isinstance(value, Tensor) and value.requires_grad else value
+
+
+def explain_mismatch(error: RuntimeError, model: nn.Module, policy: Policy) -> None:
     """Add the module and the ways out to one of torch's dtype errors. Leave any other error alone."""
     text = str(error)
     lower = text.lower().partition("\n")[0]

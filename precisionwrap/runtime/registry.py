@@ -1,9 +1,9 @@
-"""From a parameter back to its wrapped model, for code that is handed only an optimizer."""
+"""From a parameter or a module back to its wrapped model, for code that is handed nothing else."""
 
 import weakref
 from typing import TYPE_CHECKING
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 if TYPE_CHECKING:
@@ -13,12 +13,12 @@ _owners = WeakIdKeyDictionary()
 _names = WeakIdKeyDictionary()
 
 
-def register(param: Tensor, runtime: "Runtime") -> None:
-    _owners[param] = weakref.ref(runtime)
+def register(member: Tensor | nn.Module, runtime: "Runtime") -> None:
+    _owners[member] = weakref.ref(runtime)
 
 
-def runtime_for(param: Tensor) -> "Runtime | None":
-    owner = _owners.get(param)
+def runtime_for(member: Tensor | nn.Module) -> "Runtime | None":
+    owner = _owners.get(member)
     return owner() if owner else None
 
 

@@ -1,115 +1,108 @@
-"""The life of a wrapped model: what happens around each forward and backward."""
+"""The life of a wrapped model: what happens around each call."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.backends import Backend
+from precisionwrap.backends import Backend, refuse_outer_ddp
 from precisionwrap.base import torch_private
-from precisionwrap.base.nested import tensors_in
+from precisionwrap.base.nested import Arguments, map_arguments, tensors_in
 from precisionwrap.errors import PolicyError, some
 from precisionwrap.plan.plan import Plan
+from precisionwrap.policy import Policy
 from precisionwrap.runtime import registry
-from precisionwrap.runtime.accumulate import Accumulator
 from precisionwrap.runtime.casting import cast_floats, explain_mismatch, rewrap_kept
-from precisionwrap.runtime.scale import LossScaler, running_scale
+from precisionwrap.runtime.gradients import Gradients
+from precisionwrap.runtime.outside import OutsideUse
+from precisionwrap.runtime.scale import LossScaler
 from precisionwrap.shards.shard import Shard
+
+ATTRIBUTE = "_precisionwrap"  # where the wrapped model and the user's own both hold their runtime
 
 
 class Runtime:
-    def __init__(self, model: nn.Module, plan: Plan, backend: Backend) -> None:
-        self.model, self.plan, self.backend = model, plan, backend
-        self.policy, self.world = backend.policy, backend.world
-        self.scaler = LossScaler(self.policy.loss_scale)
-        self.accumulator = Accumulator(backend.shards, self.policy)
-        self.wants_sync = True  # false under no_sync
-        self.plain_backward = False  # whether the gradients hold a backward that no optimizer of ours ran
-        self._trainable = [shard for shard in backend.shards if shard.plan.trainable]
-        self._syncs = True  # whether the latest forward's backward reduces
-        self._unreduced = False
-        self._backward_id = -1
+    def __init__(self, model: nn.Module, policy: Policy, plan: Plan, backend: Backend) -> None:
+        self.model, self.policy, self.plan, self.backend = model, policy, plan, backend
+        self.world = backend.world
+        self.scaler = LossScaler(policy.loss_scale)
+        self.gradients = Gradients(backend, policy)
+        self.outside = OutsideUse(backend)
+        self.running = False  # whether a call is under way, so that one inside it is already under the policy
+        self.called_from_inside: dict[
+            str, bool
+        ] = {}  # for each of `methods`, where its latest call came from
+        self.reloads = 0  # how often weights have been loaded since wrapping
+        self._has_trained = False  # whether any call has run with gradients on
+        backend.on_backward = self._on_backward
         for shard in backend.shards:
             registry.register(shard.param, self)
+        for module in self.outside.weights:
+            registry.register(module, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the user's model holds `None` in this place, and so is outside the policy."""
+        return type(None), ()
 
     def shards(self) -> list[Shard]:
         return self.backend.shards
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Call the model, or its `generate`, under the policy."""
-        policy, training = self.policy, torch.is_grad_enabled()
-        rewrap_kept(self.plan.kept)
-        if training:
-            self._check_frozen()
-            self._syncs = self.wants_sync or self.accumulator.needs_every_sync
-        # Without its cache, autocast treats FSDP1's views as it does other backends' parameters.
-        autocast = policy.autocast and torch.autocast(
-            self.world.device.type, policy.autocast, cache_enabled=False
-        )
+        """Call the model, or one of its methods, under the policy."""
+        args, kwargs = self._prepare(args, kwargs)
+        self.running = True
         try:
-            with autocast or nullcontext():
-                output = self.backend.forward(lambda: function(*args, **kwargs), self._syncs)
+            with self._autocast():
+                output = self.backend.forward(lambda: function(*args, **kwargs))
         except RuntimeError as error:
-            explain_mismatch(error, self.model)
+            explain_mismatch(error, self.model, self.policy)
             raise
-        if policy.output_dtype is not None:
-            output = cast_floats(output, policy.output_dtype)
-        if training and self._trainable:
-            self._watch(output)
-        return output
+        finally:
+            self.running = False
+        return self.cast_output(output)
 
-    def settle(self) -> None:
-        """Make the gradients final and the shards safe to change. Collective if the last backward was local."""
-        if self._unreduced:
-            self._unreduced = False
-            self.backend.reduce()
+    def cast_output(self, output: Any) -> Any:
+        dtype = self.policy.output_dtype
+        return output if dtype is None else cast_floats(output, dtype)
+
+    def release(self) -> None:
+        """Make the shards safe to change."""
+        self.gradients.notice_failure()
+        self.backend.check_storage()
         self.backend.release()
 
-    def expect_gradients(self, scale: float) -> None:
-        """Make the gradients that are already there ready for a backward under `scale` to add to."""
-        for shard in self._trainable:
-            shard.rescale(scale)
-            shard.clipped = None
+    def finalize(self) -> None:
+        """Make the gradients ready to use, and the shards safe to change. Collective after a local backward."""
+        self.gradients.finalize()
+        self.release()
 
-    def _watch(self, output: Any) -> None:
-        tensors = tensors_in(output)
-        if not tensors and output is not None:
-            raise PolicyError(
-                f"The model returned a {type(output).__name__}, in which no tensor can be found, so its "
-                "backward cannot be followed. Return tensors, alone or in tuples, lists, dicts or dataclasses."
-            )
-        for tensor in tensors:
-            if tensor.grad_fn is not None:
-                tensor.register_hook(self._begin_backward)
+    @torch_private.never_compiled
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        self.gradients.before_forward()
+        rewrap_kept(self.plan.kept)
+        if not torch_private.in_backward():
+            self.backend.check_storage()
+        if torch.is_grad_enabled():
+            self._has_trained = True
+            self._check_frozen()
+            refuse_outer_ddp(shard.param for shard in self.gradients.trainable)
+        # A caller who has moved some inputs has left the others where the model wants them, such as lengths.
+        device = self.world.device
+        if any(tensor.device == device for tensor in tensors_in((args, kwargs))):
+            return args, kwargs
+        return map_arguments(lambda tensor: _moved(tensor, device), args, kwargs)
 
-    @torch.no_grad()
-    def _begin_backward(self, _: Tensor) -> None:
-        if self._backward_id == torch_private.backward_id():
-            return
-        self._backward_id = torch_private.backward_id()
-        params = [shard.param for shard in self._trainable]
-        if not params[0].requires_grad or not torch_private.backward_reaches(params):
-            return
-        first = all(param.grad is None for param in params)
-        scale = running_scale()
-        self.plain_backward = scale is None or (self.plain_backward and not first)
-        self.expect_gradients(scale or 1.0)
-        self.backend.begin_backward(self._syncs)
-        self.accumulator.before_backward(first)
-        torch_private.after_backward(self._end_backward)
+    def _autocast(self) -> AbstractContextManager[object]:
+        if self.policy.autocast is None:
+            return nullcontext()
+        # Without its cache, autocast treats FSDP1's views as it does other backends' parameters.
+        return torch.autocast(self.world.device.type, self.policy.autocast, cache_enabled=False)
 
-    @torch.no_grad()
-    def _end_backward(self) -> None:
-        # FSDP cannot tell an unused parameter from one with a zero gradient, so no backend does.
-        for shard in self._trainable:
-            if shard.param.grad is None and shard.param.numel():
-                shard.param.grad = torch.zeros_like(shard.param)
-        self._unreduced = not self._syncs
-        if self._syncs:
-            self.backend.reduce()
-        self.accumulator.after_backward()
+    def _on_backward(self) -> None:
+        if self.gradients.begin_backward() and not self._has_trained:
+            self.outside.warn_of("This gradient comes from code that ran")
 
     def _check_frozen(self) -> None:
         shards = self.backend.shards
@@ -121,11 +114,16 @@ class Runtime:
             )
 
 
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
 def runtime_of(model: nn.Module) -> Runtime:
-    runtime = getattr(torch_private.uncompiled(model), "__dict__", {}).get("_runtime")
-    if not isinstance(runtime, Runtime):
-        raise PolicyError(
-            f"Expected the result of wrap_model, but got a {type(model).__name__}. "
-            "Write `model = wrap_model(model, policy)`, and pass that."
-        )
-    return runtime
+    """Takes the result of `wrap_model`, or the object that was passed to it."""
+    for candidate in (model, torch_private.uncompiled(model)):
+        if isinstance(runtime := getattr(candidate, "__dict__", {}).get(ATTRIBUTE), Runtime):
+            return runtime
+    raise PolicyError(
+        f"Expected the result of wrap_model, but got a {type(model).__name__}. "
+        "Write `model = wrap_model(model, policy)`, and pass that."
+    )

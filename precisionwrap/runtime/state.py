@@ -29,12 +29,14 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
 def full_grads(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Tensor]:
     """Whole, unscaled CPU gradients of the trainable parameters, zero where there is none. Collective."""
     runtime = runtime_of(model)
-    runtime.settle()
+    runtime.finalize()
     whole = {}
     for shard in runtime.shards():
         if shard.plan.trainable:
             grad = shard.grad
-            piece = torch.zeros_like(shard.local) if grad is None else grad / shard.grad_scale
+            piece = (
+                torch.zeros_like(shard.local) if grad is None else grad / runtime.gradients.scale_of(shard)
+            )
             tensor = shard.gather(piece, runtime.world)
             if runtime.world.rank == 0 or not rank0_only:
                 whole[shard.name] = tensor.cpu()
@@ -75,13 +77,14 @@ def load_whole(runtime: Runtime, tensors: Mapping[str, Tensor], strict: bool) ->
             raise PolicyError(
                 f"{plan.name} has shape {list(plan.shape)}, but {list(tensor.shape)} was given."
             )
-    runtime.backend.release()
+    runtime.release()
+    runtime.reloads += 1
     shards: dict[TensorPlan, Shard] = {shard.plan: shard for shard in runtime.shards()}
     for plan, tensor in found.items():
         if plan.is_buffer or plan.quantised:
             plan.get().copy_(tensor)
         else:
             shard = shards[plan]
-            store(shard, tensor.reshape(-1)[shard.start : shard.stop], runtime.policy)
+            store(shard, tensor.reshape(-1)[shard.start : shard.stop], runtime.policy, runtime.reloads)
             note_origin(shard)
     return missing, unexpected

@@ -61,8 +61,6 @@ class Loader:
         with self._world.together():
             for shard in shards:
                 plan, policy = shard.plan, self._policy
-                if plan.hidden_bits:
-                    shard.hidden = torch.zeros_like(shard.local, dtype=torch.int8)
                 if plan.name in self._stored and not plan.quantised:
                     store_from(shard, self._stored[plan.name].read, policy)
                 elif plan in self._wide:

@@ -1,8 +1,7 @@
 """A shard: all that the rest of the package knows about where a parameter lives."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -11,11 +10,8 @@ from torch import Tensor, nn
 from precisionwrap.base.world import World
 from precisionwrap.plan.plan import TensorPlan
 
-if TYPE_CHECKING:
-    from precisionwrap.optim.norm import Measurement
 
-
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Shard:
     """This rank's part of one parameter: the elements `start:stop` of the flattened whole.
 
@@ -28,12 +24,15 @@ class Shard:
     owner: bool  # of the ranks that hold this range, the one whose copy is counted and saved
     # From the parameter, or a tensor made like it, to a plain local one.
     unwrap: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    hidden: Tensor | None = field(init=False)  # master24's low bits
+    origin: Tensor | None = field(init=False)  # a sample of the weight as training found it, for `export`
 
-    hidden: Tensor | None = None  # master24's low bits
-    origin: Tensor | None = None  # a sample of the weight as training found it, for export's warning
-    accumulator: Tensor | None = None  # the sum over micro-batches, where the gradient's dtype will not do
-    grad_scale: float = 1.0  # the loss scale that the gradient carries
-    clipped: "Measurement | None" = None  # set if clip_grad_norm_ has clipped the gradient
+    def __post_init__(self) -> None:
+        hidden = torch.zeros_like(self.local, dtype=torch.int8) if self.plan.hidden_bits else None
+        samples = len(sample_positions(self.plan.numel))
+        origin = torch.zeros(samples, dtype=torch.float32, device="cpu") if self.plan.trainable else None
+        object.__setattr__(self, "hidden", hidden)
+        object.__setattr__(self, "origin", origin)
 
     @property
     def name(self) -> str:
@@ -65,12 +64,6 @@ class Shard:
         # `.data` forgets that this is a view. torch.compile would guard on the base's shape.
         return self.unwrap(tensor).data.view(-1).data
 
-    def rescale(self, scale: float) -> None:
-        """Make the gradient carry `scale`, so that a backward under that scale can add to it."""
-        if scale != self.grad_scale and (grad := self.grad) is not None:
-            grad.mul_(scale / self.grad_scale)
-        self.grad_scale = scale
-
     def gather(self, piece: Tensor, world: World) -> Tensor:
         """The whole tensor, on every rank, from each rank's `piece`. Collective."""
         whole = piece.new_zeros(self.plan.numel)
@@ -80,3 +73,8 @@ class Shard:
             # Each byte has one owner, so a sum of bytes is exact in any dtype, and needs no table of ranges.
             dist.all_reduce(whole.view(torch.uint8), group=world.group)
         return whole.view(self.shape)
+
+
+def sample_positions(numel: int) -> Tensor:
+    """Up to 256 places in a flattened tensor. The stride is odd, so that they do not follow one column."""
+    return torch.arange(0, numel, max(1, numel // 256) | 1, device="cpu")[:256]

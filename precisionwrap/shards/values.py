@@ -7,45 +7,42 @@ from torch import Tensor
 
 from precisionwrap.numerics import noise, rounding
 from precisionwrap.policy import Policy
-from precisionwrap.shards.shard import Shard
+from precisionwrap.shards.shard import Shard, sample_positions
 
-_SPAN = 1 << 18  # elements at a time, which bounds the temporaries
+_CHUNK = 1 << 18  # elements at a time, which bounds the temporaries
 
 
 def full_precision(weight: Tensor, hidden: Tensor | None) -> Tensor:
     return weight if hidden is None else rounding.from_master24(weight, hidden)
 
 
-def sample_positions(numel: int) -> Tensor:
-    """Up to 256 places in a flattened tensor. The stride is odd, so that they do not follow one column."""
-    return torch.arange(0, numel, max(1, numel // 256) | 1)[:256]
-
-
 def note_origin(shard: Shard) -> None:
     """Remember the weight at the sample's places. Those outside this rank's range hold nothing of use."""
-    if shard.plan.trainable:
+    if shard.origin is not None:
         positions = sample_positions(shard.plan.numel) - shard.start
-        shard.origin = torch.zeros(len(positions), dtype=torch.float32)
         if count := shard.stop - shard.start:
             here = positions.clamp(0, count - 1).to(shard.local.device)
             hidden = None if shard.hidden is None else shard.hidden[here]
             shard.origin.copy_(full_precision(shard.local[here], hidden))
 
 
-def store(shard: Shard, values: Tensor, policy: Policy) -> None:
-    """Write this rank's range of a weight, from flat values of any floating dtype."""
-    store_from(shard, lambda start, stop: values[start - shard.start : stop - shard.start], policy)
+def store(shard: Shard, values: Tensor, policy: Policy, reload: int = 0) -> None:
+    """Write this rank's range of a weight, from flat values of any floating dtype.
+
+    `reload` counts the model's loads since it was wrapped. Each count draws other dither.
+    """
+    store_from(shard, lambda start, stop: values[start - shard.start : stop - shard.start], policy, reload)
 
 
-def store_from(shard: Shard, read: Callable[[int, int], Tensor], policy: Policy) -> None:
+def store_from(shard: Shard, read: Callable[[int, int], Tensor], policy: Policy, reload: int = 0) -> None:
     """`read` gives a range of the flattened whole."""
     local = shard.local
-    for start, stop in noise.spans(shard.start, shard.stop, _SPAN):
+    for start, stop in noise.chunks(shard.start, shard.stop, _CHUNK):
         here = slice(start - shard.start, stop - shard.start)
         values = read(start, stop).to(local.device)
         if values.dtype == shard.plan.dither_dtype:
             key = torch.tensor(
-                noise.key(policy.seed, noise.DITHER_STEP, shard.name, start), dtype=torch.int32
+                noise.key(policy.seed, noise.dither_step(reload), shard.name, start), dtype=torch.int32
             )
             values = rounding.dither(values, noise.draw(key.to(local.device), len(values))[0])
         if shard.hidden is not None:

@@ -1,4 +1,4 @@
-"""Contract 6: reduction, accumulation, unused parameters, and what they cost in collectives."""
+"""Reduction, accumulation, unused parameters, and what they cost in collectives."""
 
 import pytest
 import torch
@@ -44,14 +44,14 @@ def accumulate(model, optimizer, values, local):
 @on_ranks("single", *DISTRIBUTED, ("fsdp1", 1), policy=WIDE_SUMS, local=[False, True])
 def test_micro_batches_add_up_in_the_accumulate_dtype(backend, policy, local):
     model, optimizer = wrapped_sgd(Dot([1.0, 1.0]), WIDE_SUMS[policy], backend)
-    shard = runtime_of(model).shards()[0]
-    assert accumulate(model, optimizer, [2], local) == [2, 2] and shard.accumulator is None
+    sums = runtime_of(model).gradients.accumulator.sums
+    assert accumulate(model, optimizer, [2], local) == [2, 2] and not sums
     for set_to_none in (True, False):
         model.zero_grad(set_to_none)
         assert accumulate(model, optimizer, [256] + [1] * 8, local) == [264, 264]
     with eager():
         optimizer.step()
-    assert shard.accumulator is None
+    assert not sums
 
 
 @on_ranks()

@@ -1,4 +1,4 @@
-"""Contract 14: the same run, after any move."""
+"""The same run, after any move."""
 
 import itertools
 from pathlib import Path

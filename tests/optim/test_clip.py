@@ -1,4 +1,4 @@
-"""Contracts 7 and 8: the global norm, and skipped steps."""
+"""The global norm, and skipped steps."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""The wrapper around stock optimizers, and the guards of contracts 12 and 15."""
+"""The wrapper around stock optimizers, and what it refuses."""
 
 import copy
 import warnings
@@ -124,9 +124,20 @@ def test_a_policy_that_needs_the_wrapper_says_so(backend, policy):
     model(tensor([1, 1])).backward()
     with pytest.raises(pw.PolicyError, match="wrap_optimizer"):
         stock.step()
-    with pytest.raises(pw.PolicyError, match=r"optimizer.backward\(loss\)"):
-        pw.wrap_optimizer(stock, model).step()
     assert pw.full_state_dict(model)["w"].tolist() == [1, 1]
+
+
+@on_ranks()
+def test_only_a_loss_scale_needs_the_wrappers_backward(backend):
+    model, optimizer = wrapped_sgd(Dot([1.0, 1.0]), "fp16_master", backend)
+    model(tensor([1, 1])).backward()
+    with pytest.raises(pw.PolicyError, match=r"optimizer.backward\(loss\)"):
+        optimizer.step()
+    model, optimizer = wrapped_sgd(Dot([1.0, 1.0]), "bf16_sr", backend)
+    model(tensor([0.5, 0.25])).backward()
+    with eager():
+        optimizer.step()
+    assert pw.full_state_dict(model)["w"].tolist() == [0.5, 0.75]
 
 
 @on_ranks(wrapped=[True, False])

@@ -66,7 +66,7 @@ def test_dither_stays_inside_every_cell(dtype, amount):
 
 @given(st.floats(1e-8, 100), st.floats(-6, 6))
 def test_8_bit_moments_are_unbiased(root, ratio):
-    span = torch.tensor(rounding.ratio_span(0.9, 0.999), device=DEVICE)
+    span = torch.tensor(rounding.ratio_bound(0.9, 0.999), device=DEVICE)
     shuffled = (EVERY_NOISE * 40503) & 0xFFFF
     codes = rounding.to_int8_moments(filled(root * ratio), filled(root**2), span, shuffled, EVERY_NOISE)
     assert all(code.min() >= -128 and code.max() <= 127 for code in codes)

@@ -1,4 +1,4 @@
-"""Contract 10: the update rules, compiled as users run them unless a test says otherwise."""
+"""The update rules, compiled as users run them unless a test says otherwise."""
 
 from contextlib import nullcontext
 

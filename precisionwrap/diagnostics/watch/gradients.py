@@ -16,6 +16,7 @@ from precisionwrap.backends import observe
 from precisionwrap.diagnostics.records import Array, Clip, Record
 from precisionwrap.diagnostics.watch import internals, sampling
 from precisionwrap.diagnostics.watch.inventory import Inventory, Weight
+from precisionwrap.runtime import registry
 
 _PROBES = 8
 
@@ -46,7 +47,10 @@ class GradientWatch:
         if self.scaler is not None:
             return 1.0 if internals.has_unscaled(self.scaler, optimizer) else self.scaled_by
         shards = (weight.shard for weight in self.inventory.weights.values())
-        return next((shard.grad_scale for shard in shards if shard is not None), 1.0)
+        for shard in shards:
+            if shard is not None and (runtime := registry.runtime_for(shard.param)) is not None:
+                return runtime.gradients.scale_of(shard)
+        return 1.0
 
     def after_backward(self) -> None:
         self.marks = []

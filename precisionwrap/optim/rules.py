@@ -1,0 +1,127 @@
+"""Update rules: for a stock optimizer, the kernel that takes its step, and the state and numbers it needs."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch.optim import SGD, Adam, Optimizer
+
+from precisionwrap.errors import PolicyError
+from precisionwrap.numerics import kernels, rounding
+from precisionwrap.policy import Policy
+from precisionwrap.shards.shard import Shard
+
+Group = Mapping[str, Any]
+State = dict[str, Any]
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+RATIO_BOUND = "exp_avg_span"  # the state key of the largest |m| / sqrt(v) that 8-bit moments can hold
+
+
+class Update(NamedTuple):
+    """What a kernel needs for one tensor, beside the weight and its gradient."""
+
+    scalars: tuple[float, ...]
+    moments: tuple[str, ...]  # keys of the state, in the kernel's order
+
+
+class Rule(Protocol):
+    stands_for: type[Optimizer]
+    kernel: Callable[..., None]
+    not_in_int8: str  # the option that needs a moment which 8 bits cannot hold
+
+    def prepare(self, group: Group, state: State, shard: Shard, factor: float) -> Update:
+        """Create any state that is missing, and say how to update. The gradient is read times `factor`."""
+
+
+class AdamRule:
+    stands_for: type[Optimizer] = Adam  # and AdamW, its subclass
+    kernel: Callable[..., None] = staticmethod(kernels.adam)
+    not_in_int8 = "amsgrad"
+
+    def prepare(self, group: Group, state: State, shard: Shard, factor: float) -> Update:
+        (beta1, beta2), lr, decay = group["betas"], group["lr"], group["weight_decay"]
+        moments = (
+            ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group["amsgrad"] else ("exp_avg", "exp_avg_sq")
+        )
+        for name in moments:
+            _create(state, name, shard)
+        if state["exp_avg"].dtype == torch.int8:
+            state.setdefault(RATIO_BOUND, rounding.ratio_bound(beta1, beta2))
+        decoupled = group["decoupled_weight_decay"]
+        scalars = kernels.AdamScalars(
+            grad_factor=factor,
+            l2=0.0 if decoupled else decay,
+            decay=lr * decay if decoupled else 0.0,
+            step_size=lr / (1 - beta1 ** state["step"]),
+            one_minus_beta1=1 - beta1,
+            beta2=beta2,
+            one_minus_beta2=1 - beta2,
+            root_correction=1 / math.sqrt(1 - beta2 ** state["step"]),
+            eps=group["eps"],
+            ratio_bound=state.get(RATIO_BOUND, 1.0),
+        )
+        return Update(scalars, moments)
+
+
+class SgdRule:
+    stands_for: type[Optimizer] = SGD
+    kernel: Callable[..., None] = staticmethod(kernels.sgd)
+    not_in_int8 = "momentum"
+
+    def prepare(self, group: Group, state: State, shard: Shard, factor: float) -> Update:
+        momentum, nesterov = group["momentum"], group["nesterov"]
+        first = state.get("momentum_buffer") is None  # torch does not dampen the first gradient
+        moments = ("momentum_buffer",) if momentum else ()
+        for name in moments:
+            _create(state, name, shard)
+        scalars = kernels.SgdScalars(
+            grad_factor=factor,
+            l2=group["weight_decay"],
+            lr=group["lr"],
+            momentum=momentum,
+            one_minus_dampening=1.0 if first else 1 - group["dampening"],
+            share_of_grad=1.0 if nesterov else 0.0,
+            share_of_buffer=momentum if nesterov else 1.0,
+        )
+        return Update(scalars, moments)
+
+
+RULES: tuple[Rule, ...] = (AdamRule(), SgdRule())
+
+
+def rule_for(optimizer: Optimizer, policy: Policy) -> Rule:
+    """The rule that does what `optimizer.step()` would. Raises if there is none."""
+    setting = f"update: {policy.update}" if policy.update != "nearest" else "state_dtype"
+    rule = next((rule for rule in RULES if _steps_like(optimizer, rule.stands_for)), None)
+    if rule is None:
+        raise PolicyError(
+            f"The policy's {setting} works with torch's Adam, AdamW and SGD, but the optimizer is "
+            f"{type(optimizer).__module__}.{type(optimizer).__name__}. "
+            "Use one of those, or a policy such as fp32_master, which takes any optimizer."
+        )
+    for option in ("differentiable", "capturable"):
+        _refuse_option(optimizer, option, setting, way_out="fp32_master")
+    if policy.state_dtype == torch.int8:
+        _refuse_option(optimizer, rule.not_in_int8, "state_dtype: int8", way_out="bf16_sr")
+    return rule
+
+
+def _steps_like(optimizer: Optimizer, base: type[Optimizer]) -> bool:
+    # torch gives each optimizer class its own wrapper around an inherited `step`.
+    return isinstance(optimizer, base) and inspect.unwrap(type(optimizer).step) is inspect.unwrap(base.step)
+
+
+def _refuse_option(optimizer: Optimizer, option: str, setting: str, way_out: str) -> None:
+    if any(group.get(option) for group in optimizer.param_groups):
+        raise PolicyError(
+            f"The policy's {setting} cannot honour the optimizer's {option}. Turn it off, or use {way_out}."
+        )
+
+
+def _create(state: State, name: str, shard: Shard) -> None:
+    if state.get(name) is None:
+        dtype = shard.plan.state_dtype
+        zero = rounding.INT8_ZERO_V if dtype == torch.int8 and name == "exp_avg_sq" else 0
+        state[name] = torch.full_like(shard.param, zero, dtype=dtype)

@@ -1,0 +1,109 @@
+"""Leading calls of the user's own object into the policy.
+
+The entries are attributes of the object, so its class stays as it is. Each looks up the runtime when it is
+called, and a copy of the object has none, so a copy's entries only pass the call on.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from precisionwrap.base import modules, torch_private
+from precisionwrap.errors import PolicyError, closest
+from precisionwrap.runtime.runtime import ATTRIBUTE, Runtime
+
+Handler = Callable[..., Any]  # takes the model, the function that it replaces, and the call's arguments
+
+
+def check_methods(model: nn.Module, methods: str | Iterable[str]) -> tuple[str, ...]:
+    names = (methods,) if isinstance(methods, str) else tuple(methods)
+    for name in names:
+        if not isinstance(name, str):
+            raise PolicyError(f'methods has {name!r}. Give names, as in methods=["encode"].')
+        found, kind = getattr(model, name, None), type(modules.unwrapped(model))
+        if isinstance(found, nn.Module):
+            raise PolicyError(
+                f'methods has "{name}", which is a submodule of {kind.__name__}. '
+                "Give the model a method that calls it, and name that."
+            )
+        if not callable(found):
+            own = [other for other in dir(kind) if inspect.isfunction(getattr(kind, other, None))]
+            raise PolicyError(
+                f'methods has "{name}", but {kind.__name__} has no such method.{closest(name, own)}'
+            )
+    return names
+
+
+def install_entries(runtime: Runtime, methods: tuple[str, ...]) -> None:
+    model = runtime.model
+    vars(model)[ATTRIBUTE] = runtime
+    runtime.called_from_inside = dict.fromkeys(methods, False)
+    # `model(...)` has an entry of its own, which holds even if other code replaces `forward`.
+    handlers: dict[str, Handler] = dict.fromkeys((*torch_private.CALL_ATTRIBUTES, "forward"), call)
+    handlers |= {"generate": _generate, "zero_grad": _zero_grad}
+    handlers |= {name: functools.partial(_call_method, name) for name in methods if name != "forward"}
+    for name, handler in handlers.items():
+        own = getattr(model, name, None)
+        if callable(own) and not isinstance(own, nn.Module):
+            vars(model)[name] = _entry(model, name, own, handler)
+
+
+def under_policy(runtime: Runtime, name: str, value: Any) -> Any:
+    """`value`, an attribute of the model, with an entry before it if it is `generate` or one of `methods`."""
+    if name not in runtime.called_from_inside and (name != "generate" or isinstance(value, nn.Module)):
+        return value
+    handler = call if name in runtime.called_from_inside else _generate
+    return functools.update_wrapper(functools.partial(handler, runtime.model, value), value, updated=())
+
+
+def call(model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    runtime = getattr(model, ATTRIBUTE)
+    if runtime is None or runtime.running:
+        return function(*args, **kwargs)
+    return runtime.run(function, args, kwargs)
+
+
+def _call_method(
+    name: str, model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    runtime = getattr(model, ATTRIBUTE)
+    if runtime is not None and not torch.compiler.is_compiling():
+        # A recomputation must be what the first call was: a part of forward, or a call of its own.
+        if not torch_private.in_backward():
+            runtime.called_from_inside[name] = runtime.running
+        elif runtime.called_from_inside.get(name):
+            return function(*args, **kwargs)
+    return call(model, function, *args, **kwargs)
+
+
+def _generate(model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    runtime = getattr(model, ATTRIBUTE)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and (runtime is None or runtime.running)):
+        return call(model, function, *args, **kwargs)
+
+
+def _zero_grad(model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    runtime = getattr(model, ATTRIBUTE)
+    with nullcontext() if runtime is None else runtime.gradients.clearing(runtime.shards()):
+        function(*args, **kwargs)
+
+
+def _entry(model: nn.Module, name: str, own: Any, handler: Handler) -> Callable[..., Any]:
+    """What stands in for `own`. It shows the same signature, and can be copied and pickled as `own` can."""
+    if not (inspect.ismethod(own) and own.__self__ is model):
+        return functools.update_wrapper(functools.partial(handler, model, own), own, updated=())
+    patched = own.__func__ if name in vars(model) else None
+
+    @functools.wraps(own.__func__, updated=())
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # The class is asked each time, since other code may patch that too.
+        return handler(self, MethodType(patched or getattr(type(self), name), self), *args, **kwargs)
+
+    method.__name__ = name  # pickle finds a bound method by it
+    return MethodType(method, model)

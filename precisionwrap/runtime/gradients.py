@@ -1,0 +1,227 @@
+"""The one owner of a model's gradient state: its phase, and what each gradient has been through."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from precisionwrap.backends import Backend
+from precisionwrap.base import torch_private
+from precisionwrap.errors import warn
+from precisionwrap.policy import Policy
+from precisionwrap.runtime.accumulate import Accumulator
+from precisionwrap.runtime.scale import running_scale
+from precisionwrap.shards.shard import Shard
+
+
+class Phase(Enum):
+    READY = auto()  # the gradients, if there are any, are averaged over ranks
+    BACKWARD = auto()  # a backward is writing them
+    LOCAL = auto()  # the latest backward ran under no_sync, so ranks have yet to average them
+    FAILED = auto()  # a backward raised, and left them half written
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    """What all ranks know of some gradients. The tensors are scalars, and still on the device."""
+
+    norm: Tensor  # unscaled
+    first_non_finite: Tensor  # an index into `shards`, or their number if all are finite
+    call_mismatch: Tensor  # not zero if ranks have called different units
+    shards: Sequence[Shard]
+    loss_scale: float
+
+
+class Gradients:
+    """READY or LOCAL -> BACKWARD -> READY, LOCAL or FAILED. `finalize` leads back to READY.
+
+    Autograd does not report a backward that raises. It is noticed at the next use of the model, which is also
+    the first moment at which a collective is safe: a rank whose error is not caught should exit, not wait.
+    """
+
+    def __init__(self, backend: Backend, policy: Policy) -> None:
+        self._backend = backend
+        self.trainable = [shard for shard in backend.shards if shard.plan.trainable]
+        self.accumulator = Accumulator(self.trainable, policy, backend.reduction)
+        self.phase = Phase.READY
+        self.wants_sync = True  # false under no_sync
+        self.from_plain_backward = False  # whether they hold a backward that no optimizer of ours ran
+        self._syncs = True  # whether the latest forward's backward reduces
+        self._scales: dict[Shard, float] = {}  # the loss scale that each gradient carries, if not 1
+        self._clipped: dict[Shard, Measurement] = {}  # those that clip_grad_norm_ has clipped
+        # The callback that will end the running backward. Only autograd holds it, and drops it on an error.
+        self._ending: weakref.ref[Callable[[], None]] | None = None
+        self._witness: tuple[Shard, weakref.ref[Tensor], int] | None = None  # a gradient as backward left it
+
+    # Phases
+
+    def before_forward(self) -> None:
+        self.notice_failure()
+        if torch.is_grad_enabled():
+            self._syncs = self.wants_sync or self.accumulator.needs_every_sync
+
+    def begin_backward(self) -> bool:
+        """Called each time autograd reaches the model. Returns whether this starts to write gradients."""
+        if self._ending is not None and self._ending() is not None:
+            return False
+        self.notice_failure()
+        params = [shard.param for shard in self.trainable]
+        # `torch.autograd.grad`, or a backward through a frozen model, only passes through.
+        writes = bool(params) and params[0].requires_grad and torch_private.backward_reaches(params)
+        end = self._end_backward  # a new object each time
+        self._ending = weakref.ref(end)
+        torch_private.after_backward(end)
+        if writes:
+            self._start_writing()
+        return writes
+
+    @torch.no_grad()
+    def _start_writing(self) -> None:
+        self._drop_failed()
+        self.phase = Phase.BACKWARD
+        first = all(shard.param.grad is None for shard in self.trainable)
+        scale = running_scale()
+        self.from_plain_backward = scale is None or (self.from_plain_backward and not first)
+        self.expect(scale or 1.0)
+        self._backend.begin_backward(self._syncs)
+        self.accumulator.before_backward(first)
+
+    @torch.no_grad()
+    def _end_backward(self) -> None:
+        wrote = self.phase is Phase.BACKWARD
+        if wrote:
+            # FSDP cannot tell an unused parameter from one with a zero gradient, so no backend does.
+            for shard in self.trainable:
+                if shard.param.grad is None and shard.param.numel():
+                    shard.param.grad = torch.zeros_like(shard.param)
+            if self._syncs:
+                self._backend.reduce()
+            self.accumulator.after_backward()
+            self.phase = Phase.READY if self._syncs else Phase.LOCAL
+            self._note_witness()
+        self._ending = None
+        self._backend.end_backward(wrote)
+
+    def notice_failure(self) -> None:
+        """Clear up after a backward that began and never ended."""
+        if self._ending is not None and (self._ending() is None or not torch_private.in_backward()):
+            self._ending = None
+            self._backend.abandon_backward()
+            if self.phase is Phase.BACKWARD:
+                self.phase = Phase.FAILED
+
+    @torch.no_grad()
+    def finalize(self) -> None:
+        """Make the gradients ready to use. Collective if the latest backward was local."""
+        self.notice_failure()
+        self._drop_failed()
+        self._warn_of_foreign_clipping()
+        if self.phase is Phase.LOCAL:
+            # DDP reduces through a backward of zeros, which must not be taken for a new one.
+            end = self._end_backward
+            self.phase, self._syncs, self._ending = Phase.BACKWARD, True, weakref.ref(end)
+            self._backend.begin_backward(sync=True)
+            self._backend.reduce()
+            self.phase, self._ending = Phase.READY, None
+
+    @contextmanager
+    def clearing(self, shards: Iterable[Shard]) -> Iterator[None]:
+        """Around some `zero_grad` of `shards`. It forgets what those gradients have been through."""
+        self.notice_failure()
+        yield
+        for shard in shards:
+            self._scales.pop(shard, None)
+            self._clipped.pop(shard, None)
+        self.from_plain_backward, self._witness = False, None
+        if self.phase is Phase.FAILED and not self._holds_anything():
+            self._drop_failed()
+
+    def _drop_failed(self) -> None:
+        if self.phase is not Phase.FAILED:
+            return
+        # One process goes on with what was written, as plain torch does, unless part of the sum was held aside.
+        usable = self._backend.is_alone and not self.accumulator.sums
+        self.phase = Phase.READY
+        self.accumulator.reset()
+        if usable:
+            return
+        if self._holds_anything():
+            warn(
+                "A backward raised and left the gradients half written, so all of this step's are dropped. "
+                "Call zero_grad() after catching such an error."
+            )
+        for shard in self.trainable:
+            shard.param.grad = None
+
+    def _holds_anything(self) -> bool:
+        return any(grad is not None and grad.any() for grad in (shard.grad for shard in self.trainable))
+
+    # What each gradient has been through
+
+    def scale_of(self, shard: Shard) -> float:
+        return self._scales.get(shard, 1.0)
+
+    def rescale(self, shards: Iterable[Shard], scale: float) -> None:
+        """Multiply gradients so that they carry `scale`."""
+        for shard in shards:
+            if scale != self.scale_of(shard):
+                if (grad := shard.grad) is not None:
+                    grad.mul_(scale / self.scale_of(shard))
+                self._scales[shard] = scale
+
+    def expect(self, scale: float) -> None:
+        """Make the gradients that are already there ready for a backward under `scale` to add to."""
+        self.rescale(self.trainable, scale)
+        self._clipped.clear()
+
+    def mark_unscaled(self, shards: Iterable[Shard]) -> None:
+        for shard in shards:
+            self._scales.pop(shard, None)
+
+    def mark_clipped(self, measurement: Measurement) -> None:
+        self._clipped = dict.fromkeys(self.trainable, measurement)
+
+    def clipping_of(self, shard: Shard) -> Measurement | None:
+        return self._clipped.get(shard)
+
+    def mark_stepped(self, shards: Iterable[Shard]) -> None:
+        self.accumulator.reset()
+        for shard in shards:
+            self._clipped.pop(shard, None)
+
+    # torch's clip_grad_norm_ multiplies every gradient in place, so watching one of them is enough.
+
+    def _note_witness(self) -> None:
+        self._witness = None
+        for shard in self.trainable:
+            if (grad := shard.param.grad) is not None:
+                self._witness = shard, weakref.ref(grad), _changes(shard, grad)
+                return
+
+    def _warn_of_foreign_clipping(self) -> None:
+        if self._witness is None:
+            return
+        (shard, reference, changes), self._witness = self._witness, None
+        grad = reference()
+        if grad is None or grad is not shard.param.grad or _changes(shard, grad) == changes:
+            return
+        if self.scale_of(shard) != 1:
+            cause = "they still carried the loss scale"
+        elif self._backend.shard_count > 1 and not self._backend.keeps_shapes:
+            cause = "each rank saw only its own pieces"
+        elif self.phase is Phase.LOCAL and self._backend.world.size > 1:
+            cause = "ranks had not averaged them yet"
+        else:
+            return
+        warn(
+            f"Other code changed the gradients in place while {cause}. If that was torch's clip_grad_norm_, it "
+            "clipped by the wrong norm: call precisionwrap.clip_grad_norm_(model, max_norm) in its place."
+        )
+
+
+def _changes(shard: Shard, grad: Tensor) -> int:
+    return torch_private.version(grad) + torch_private.version(shard.unwrap(grad))
