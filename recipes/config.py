@@ -43,6 +43,9 @@ class DatasetConfig:
     columns: Columns
     held_out: int
     held_out_path: str | None
+    # These two have defaults, so that a config file need not list them.
+    encoding: str | None = None
+    chat_template: str | None = None
 
     def __post_init__(self) -> None:
         if self.path is not None and self.name is not None:
@@ -53,6 +56,8 @@ class DatasetConfig:
             path=_path("dataset.path", self.path),
             name=_path("dataset.name", self.name),
             held_out_path=_path("dataset.held_out_path", self.held_out_path),
+            encoding=_encoding(self.encoding),
+            chat_template=_path("dataset.chat_template", self.chat_template),
             columns=fields.section("dataset.columns", self.columns, Columns),
         )
 
@@ -225,6 +230,18 @@ def _path(field: str, value: object) -> str | None:
     if isinstance(value, bool) or not isinstance(value, str | int | Path) or value == "":
         raise RecipeError(f"{field} is {value!r}. Give one name or path.")
     return str(Path(text).expanduser()) if (text := str(value)).startswith("~") else text
+
+
+def _encoding(value: object) -> str | None:
+    if value is None:
+        return None
+    try:
+        "a".encode(str(value))
+    except (LookupError, ValueError):
+        raise RecipeError(
+            f"dataset.encoding is {value!r}. Use a name that Python knows, such as cp1250 or shift_jis."
+        ) from None
+    return str(value)
 
 
 def _at_least_zero(field: str, value: object) -> float:

@@ -1,12 +1,25 @@
-"""`dry_run=true`: the plan for `nproc` ranks, from one process that loads no weights."""
+"""`dry_run=true`: the plan for `nproc` ranks, from one process that loads no weights, and a look at the data."""
+
+import itertools
 
 from precisionwrap.describe import preview
 from recipes.adapters import add_adapters
 from recipes.config import Config
+from recipes.data.corpus import Corpus
+from recipes.data.sources import name_of, read_dataset
+from recipes.data.tokens import Encoder
+from recipes.errors import RecipeError, Unavailable
 from recipes.models import build_empty, describe_model
+from recipes.tokenizer import load_chat_template, load_tokenizer
+
+EXAMPLES_TO_CHECK = 1000
 
 
 def dry_run(config: Config) -> str:
+    return f"{_plan(config)}\n\n{_data(config)}"
+
+
+def _plan(config: Config) -> str:
     model = build_empty(config.model, describe_model(config.model, offline=True))
     if config.lora is not None:
         model = add_adapters(model, config.lora, config.seed)
@@ -15,3 +28,22 @@ def dry_run(config: Config) -> str:
         f"{plan}\nThat leaves out activations and gathered units. "
         f"A step takes {config.global_batch:,} rows of up to {config.max_seq_len:,} tokens."
     )
+
+
+def _data(config: Config) -> str:
+    """The report on the data's first examples. A job can be planned where its files are not at hand."""
+    try:
+        tokenizer = load_tokenizer(config.model)
+    except RecipeError as error:
+        return f"No example is shown, for want of the tokenizer: {error}"
+    if config.dataset.chat_template is not None:
+        tokenizer.chat_template = load_chat_template(config.dataset.chat_template)
+    try:
+        examples = itertools.islice(read_dataset(config.dataset), EXAMPLES_TO_CHECK)
+        corpus = Corpus(name_of(config.dataset), examples, Encoder(tokenizer), config.max_seq_len)
+    except Unavailable as error:
+        return f"No example is shown, for want of the data: {error}"
+    lines = corpus.report()
+    if corpus.examples == EXAMPLES_TO_CHECK:
+        lines.append(f"A dry run reads only the first {EXAMPLES_TO_CHECK:,} examples.")
+    return "\n".join([*lines, corpus.preview(tokenizer)])

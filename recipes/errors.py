@@ -10,6 +10,10 @@ class RecipeError(ValueError):
     """The message names the cause and a way out. For a data file it starts with `FILE:LINE:`."""
 
 
+class Unavailable(RecipeError):
+    """The data is not to be had on this machine. A dry run goes on without it."""
+
+
 class Stopped(BaseException):
     """SIGTERM ended the run in good order. After an `Exception`, a sweep would start its next job."""
 

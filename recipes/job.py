@@ -44,7 +44,7 @@ def run_job(recipe: Recipe, config: Config) -> None:
         folder = RunFolder(config, world)
         with world.together():
             check_optimizer(config.optimizer)
-            tokenizer = load_tokenizer(config.model)
+            tokenizer = load_tokenizer(config.model, config.dataset.chat_template)
             data = prepare(config, tokenizer)
         _require_agreement(world, config, data)
         stack.enter_context(folder.claimed())

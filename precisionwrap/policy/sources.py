@@ -1,8 +1,8 @@
 """From presets, files and Hydra configs to dataclasses. OmegaConf goes no further than this module."""
 
-import codecs
 import dataclasses
 import os
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 MAX_FILE_BYTES = 256 * 1024
 MAX_NESTING = 16
 MAX_VALUES = 20_000
+MAX_INTERPOLATIONS = 16  # a chain of them grows exponentially
 
 PolicySource = Policy | str | os.PathLike[str] | Mapping[str, Any] | DictConfig
 BackendSource = BackendConfig | str | Mapping[str, Any] | DictConfig
@@ -111,42 +112,45 @@ def _read_yaml(path: Path) -> object:
             raw = file.read(MAX_FILE_BYTES + 1)
         if len(raw) > MAX_FILE_BYTES:
             raise PolicyError(f"it is over {MAX_FILE_BYTES // 1024} KiB. Is this a policy file?")
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode(yaml.reader.Reader(raw).encoding)
         text = text.replace("\N{NO-BREAK SPACE}", " ")  # pasted from a web page
         _check_shape(text)
         return OmegaConf.create(text)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise PolicyError(f"line {line} is not valid YAML: {error.problem}.") from None
-    except UnicodeError:
-        raise PolicyError("it is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except (UnicodeError, yaml.reader.ReaderError):
+        raise PolicyError("it is not printable UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise PolicyError(f"it cannot be read: {str(error).splitlines()[0]}") from None
 
 
 def _check_shape(text: str) -> None:
-    """Refuse deep nesting and exploding aliases from the event stream, before anything is built."""
-    opened: list[tuple[str | None, int]] = []
-    sizes: dict[str | None, int] = {}
-    count = 0
+    """Refuse deep nesting, and aliases or interpolations that explode, before anything is built."""
+    total: Counter[str] = Counter()  # of values and of interpolations, with aliases expanded
+    anchored: dict[str | None, Counter[str]] = {}  # what each anchor stands for
+    opened: list[tuple[str | None, Counter[str]]] = []  # each open collection's anchor, and the total then
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
-        if not isinstance(event, yaml.NodeEvent | yaml.CollectionEndEvent):
-            continue
-        if count == 0 and not isinstance(event, yaml.MappingStartEvent):
+        if isinstance(event, yaml.NodeEvent) and not total and not isinstance(event, yaml.MappingStartEvent):
             break
-        if isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = count - before
-            continue
         if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count))
-            sizes[event.anchor] = MAX_VALUES  # an alias to a collection that is still open never ends
-        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(opened) > MAX_NESTING or count > MAX_VALUES:
+            opened.append((event.anchor, total.copy()))
+            anchored[event.anchor] = Counter(values=MAX_VALUES)  # an alias to it from inside never ends
+            total["values"] += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchored[anchor] = total - before
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = Counter(values=1, interpolations=event.value.count("${"))
+            total += anchored[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            total += anchored.get(event.anchor, Counter())
+        if len(opened) > MAX_NESTING or total["values"] > MAX_VALUES:
             raise PolicyError(
                 f"it nests over {MAX_NESTING} deep, or holds over {MAX_VALUES:,} values. "
                 "Is this a policy file?"
             )
-    if count == 0:
+        if total["interpolations"] > MAX_INTERPOLATIONS:
+            raise PolicyError(f"it holds over {MAX_INTERPOLATIONS} interpolations. Write the values out.")
+    if not total:
         raise PolicyError("it holds no fields. Write lines such as `compute_dtype: bfloat16`.")

@@ -3,7 +3,6 @@
 import collections
 import hashlib
 import itertools
-import json
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,15 +13,13 @@ import numpy as np
 from recipes.config import Config
 from recipes.data.batches import Row, pack
 from recipes.data.examples import Example
-from recipes.data.sources import DEMO, read_dataset, read_file
-from recipes.data.tokens import Encoder, Tokens
+from recipes.data.preview import mark_targets
+from recipes.data.sources import name_of, read_dataset, read_file
+from recipes.data.tokens import Encoded, Encoder, Tokens
 from recipes.errors import RecipeError
 
 _AT_A_TIME = 256
 _EMPTY = "dropped for an empty prompt or reply"
-_NO_TARGET = "dropped with no target left"
-_TRUNCATED = "truncated"
-_SPLIT = "split into several rows"
 
 
 class Corpus:
@@ -31,31 +28,26 @@ class Corpus:
     def __init__(self, name: str, examples: Iterable[Example], encoder: Encoder, max_len: int) -> None:
         self.name, self.max_len, self.examples = name, max_len, 0
         self._ids, self._targets, self._ends = array("i"), bytearray(), array("q", [0])
+        # For each thing that the report tells: how many examples it is true of, and the first of them.
         self._counts: collections.Counter[str] = collections.Counter()
         self._first: dict[str, str] = {}
+        self._no_target = f"dropped with no target left at max_seq_len={max_len}"
+        self._first_kept = ""
         # Of the text, not the tokens: some chat templates write today's date.
         digest = hashlib.sha256()
         examples = iter(examples)
         while chunk := list(itertools.islice(examples, _AT_A_TIME)):
             self.examples += len(chunk)
-            usable = [example for example in chunk if example.messages or example.text]
             for example in chunk:
-                digest.update(
-                    json.dumps([example.messages, example.tools, example.text], default=str).encode()
-                )
-                if not (example.messages or example.text):
+                digest.update(example.fingerprint())
+                if example.is_empty:
                     self._count(_EMPTY, example)
-            for example, tokens in zip(usable, encoder(usable), strict=True):
-                self._add(example, tokens)
+            usable = [example for example in chunk if not example.is_empty]
+            for example, encoded in zip(usable, encoder(usable), strict=True):
+                self._add(example, encoded)
         self.digest = digest.hexdigest()
         self.lengths = np.diff(self._ends)
-        if not len(self):
-            reason = _NO_TARGET if _NO_TARGET in self._first else _EMPTY
-            way_out = f"Raise max_seq_len from {max_len}" if reason == _NO_TARGET else "Check the columns"
-            raise RecipeError(
-                f"{self._first[reason]}: no example has a target to learn from: "
-                f"{self._counts[reason]:,} of {self.examples:,} were {reason}. {way_out}."
-            )
+        self._require_targets()
         self.highest_id = int(np.frombuffer(self._ids, np.int32).max())
 
     def __len__(self) -> int:
@@ -66,28 +58,44 @@ class Corpus:
         return Tokens(np.frombuffer(self._ids, np.int32)[span], np.frombuffer(self._targets, bool)[span])
 
     def report(self) -> list[str]:
-        return [
-            f"{self.name}: {self.examples:,} examples, {len(self._ids):,} tokens.",
-            *(
-                f"  {count:,} {reason}{f' at max_seq_len={self.max_len}' * (reason != _EMPTY)}; "
-                f"the first is {self._first[reason]}."
-                for reason, count in self._counts.items()
-            ),
-        ]
+        lines = [f"{self.name}: {self.examples:,} examples, {len(self._ids):,} tokens."]
+        for reason, count in self._counts.items():
+            lines.append(f"  {count:,} {reason}; the first is {self._first[reason]}.")
+        return lines
 
-    def _add(self, example: Example, tokens: Tokens) -> None:
+    def preview(self, tokenizer: Any) -> str:
+        """The first sequence, as the model sees it."""
+        return f"{self._first_kept}, with its targets between « and »:\n{mark_targets(self[0], tokenizer)}"
+
+    def _add(self, example: Example, encoded: Encoded) -> None:
+        tokens = encoded.tokens
         # Windows of raw text overlap by one token, so that every token but the first is a target once.
         starts = range(0, max(len(tokens.ids) - 1, 1), self.max_len - 1) if example.text else [0]
-        pieces = [tokens.cut(start, start + self.max_len) for start in starts]
-        if not pieces[0].is_target.any():
-            self._count(_NO_TARGET, example)
+        windows = [tokens.cut(start, start + self.max_len) for start in starts]
+        if not windows[0].is_target.any():
+            self._count(self._no_target, example)
             return
         if len(tokens.ids) > self.max_len:
-            self._count(_SPLIT if example.text else _TRUNCATED, example)
-        for piece in pieces:
-            self._ids.frombytes(piece.ids.tobytes())
-            self._targets += piece.is_target.tobytes()
+            fate = "split into several rows" if example.text else "truncated"
+            self._count(f"{fate} at max_seq_len={self.max_len}", example)
+        for note in sorted(encoded.notes):
+            self._count(note, example)
+        self._first_kept = self._first_kept or example.where
+        for window in windows:
+            self._ids.frombytes(window.ids.tobytes())
+            self._targets += window.is_target.tobytes()
             self._ends.append(len(self._ids))
+
+    def _require_targets(self) -> None:
+        if len(self):
+            return
+        reason, way_out = _EMPTY, "Check the columns"
+        if self._no_target in self._first:
+            reason, way_out = self._no_target, "Raise max_seq_len"
+        raise RecipeError(
+            f"{self._first[reason]}: no example has a target to learn from: "
+            f"{self._counts[reason]:,} of {self.examples:,} were {reason}. {way_out}."
+        )
 
     def _count(self, reason: str, example: Example) -> None:
         self._counts[reason] += 1
@@ -127,7 +135,7 @@ class Data:
 
 def prepare(config: Config, tokenizer: Any) -> Data:
     dataset, encoder = config.dataset, Encoder(tokenizer)
-    corpus = Corpus(dataset.path or dataset.name or DEMO, read_dataset(dataset), encoder, config.max_seq_len)
+    corpus = Corpus(name_of(dataset), read_dataset(dataset), encoder, config.max_seq_len)
     report = corpus.report()
     if dataset.held_out_path is None:
         # Not the job's seed: runs with different seeds are measured on the same examples.
@@ -135,7 +143,7 @@ def prepare(config: Config, tokenizer: Any) -> Data:
         aside, kept = map(np.sort, np.split(order, [min(dataset.held_out, len(corpus) // 10)]))
         held_out = Rows(corpus, aside[:, None])
     else:
-        examples = read_file(dataset.held_out_path, dataset.columns)
+        examples = read_file(dataset.held_out_path, dataset.columns, dataset.encoding)
         other = Corpus(dataset.held_out_path, examples, encoder, config.max_seq_len)
         kept, held_out = np.arange(len(corpus)), Rows(other, np.arange(len(other))[:, None])
         report += other.report()
@@ -143,8 +151,10 @@ def prepare(config: Config, tokenizer: Any) -> Data:
     full = corpus.lengths[kept].sum() / (len(train) * config.max_seq_len)
     packed = f" ({len(kept):,} sequences, packed {full:.0%} full)" if config.pack else ""
     report.append(f"Training on {len(train):,} rows{packed}, with {len(held_out):,} held out.")
+    report.append(corpus.preview(tokenizer))
     identity = {
         "the data": corpus.digest,
+        "dataset.chat_template": dataset.chat_template and _hash(tokenizer.chat_template),
         "max_seq_len": config.max_seq_len,
         "pack": config.pack,
         "seed": config.seed,
@@ -152,3 +162,7 @@ def prepare(config: Config, tokenizer: Any) -> Data:
     }
     pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     return Data(train, held_out, pad_id, tuple(sorted(encoder.stop_ids)), identity, "\n".join(report))
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()

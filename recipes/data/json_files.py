@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from recipes.data.text import MAX_RECORD, opening, read_lines, too_long
+from recipes.data.text import MAX_RECORD, TextFile, too_long
 from recipes.errors import RecipeError
 
 MAX_NESTING = 64
@@ -36,13 +36,13 @@ class Spelt(float):
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_float=Spelt, strict=False)
 
 
-def read_json(path: str) -> Iterator[tuple[int, Any]]:
+def read_json(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Each record, with the line that it starts on."""
-    start = opening(path)
+    path, start = file.path, file.opening()
     if re.match(r"\[|\{[ \t]*[\r\n]", start) or _WRAPPER.match(start):
-        yield from _Document("".join(read_lines(path, limit=MAX_DOCUMENT)), path).records()
+        yield from _Document("".join(file.lines(MAX_DOCUMENT)), path).records()
         return
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(file.lines(), 1):
         if line.strip():
             yield number, parse_json(line, path, number)
 
@@ -94,7 +94,7 @@ class _Document:
             raise self.error(f"{error}.") from None
         if end - start > MAX_RECORD:
             raise too_long(f"{self.path}:{line}")
-        if _depth(value) > MAX_NESTING:
+        if depth(value) > MAX_NESTING:
             raise deep
         self._move(end)
         return line, value
@@ -116,9 +116,10 @@ class _Document:
         self.at = to
 
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
+def depth(value: Any) -> int:
+    """How many lists and objects stand inside each other, at most."""
+    levels, level = 0, [value]
     while level := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
+        levels += 1
         level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
-    return depth
+    return levels

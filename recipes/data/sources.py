@@ -1,9 +1,7 @@
 """Where examples come from: a file, a hub dataset, or the demo."""
 
 import ast
-import contextlib
 import importlib
-import itertools
 import sysconfig
 import warnings
 from collections.abc import Iterable, Iterator
@@ -13,35 +11,42 @@ from typing import Any
 
 from precisionwrap.errors import closest
 from recipes.config import Columns, DatasetConfig
-from recipes.data.examples import BadRecord, Example, find_columns, to_example
+from recipes.data.arrow import arrow_records
+from recipes.data.columns import columns_of
+from recipes.data.examples import Example, to_example
 from recipes.data.json_files import read_json
-from recipes.data.tables import MAX_TITLE_LINES, find_header, read_table
-from recipes.data.text import opening, read_lines
-from recipes.errors import RecipeError, explained
+from recipes.data.tables import Header, find_header, fits, read_table
+from recipes.data.text import TextFile, open_text
+from recipes.data.values import BadRecord
+from recipes.errors import RecipeError, Unavailable, brief, explained
 
 Records = Iterable[tuple[int, Any]]
 
 DEMO = "Python's standard library"
 
 
+def name_of(config: DatasetConfig) -> str:
+    return config.path or config.name or DEMO
+
+
 def read_dataset(config: DatasetConfig) -> Iterator[Example]:
     if config.path is not None:
-        return read_file(config.path, config.columns)
+        return read_file(config.path, config.columns, config.encoding)
     if config.name is not None:
         return _examples(config.name, _hub(config), config.columns)
     return _examples(DEMO, enumerate(_docstrings(), 1), Columns())
 
 
-def read_file(path: str, columns: Columns) -> Iterator[Example]:
+def read_file(path: str, columns: Columns, encoding: str | None = None) -> Iterator[Example]:
     file = Path(path)
     if file.is_dir():
         raise RecipeError(f"{path}: this is a folder. Name one file in it, or give it as dataset.name.")
     if not file.exists():
         near = closest(file.name, (other.name for other in file.parent.glob("*")))
-        raise RecipeError(f"{path}: there is no such file.{near} For a hub dataset, use dataset.name.")
+        raise Unavailable(f"{path}: there is no such file.{near} For a hub dataset, use dataset.name.")
     if not file.is_file():
         raise RecipeError(f"{path}: this is a pipe or a device, which can be read only once. Give a file.")
-    return _examples(path, _records(path, columns), columns)
+    return _examples(path, _records(path, columns, encoding), columns)
 
 
 def _examples(source: str, records: Records, columns: Columns) -> Iterator[Example]:
@@ -51,7 +56,7 @@ def _examples(source: str, records: Records, columns: Columns) -> Iterator[Examp
         try:
             yield to_example(record, columns, f"{source}:{line}")
             # An Alpaca record that lacks its instruction would pass for an (input, output) pair.
-            for part, name in find_columns(tuple(record), columns).items():
+            for part, name in columns_of(record, columns).items():
                 if (first := parts.setdefault(name, (part, line)))[0] != part:
                     raise BadRecord(
                         f'"{name}" is the {part} here, but the {first[0]} on line {first[1]}. '
@@ -63,33 +68,50 @@ def _examples(source: str, records: Records, columns: Columns) -> Iterator[Examp
         raise RecipeError(f"{source}:1: it holds no examples.")
 
 
-def _records(path: str, columns: Columns) -> Records:
-    suffix, start = Path(path.lower().removesuffix(".gz")).suffix, opening(path)
+def _records(path: str, columns: Columns, encoding: str | None) -> Records:
+    suffix = Path(path.lower().removesuffix(".gz")).suffix
     if suffix == ".parquet":
         return enumerate(_parquet(path), 1)
-    if start.startswith("PK\3\4") or suffix == ".xls":
+    if suffix == ".xls" or TextFile(path, "latin_1").opening().startswith("PK\3\4"):
         raise RecipeError(f"{path}:1: this is a workbook or an archive. Save the examples as CSV.")
-    if suffix in (".json", ".jsonl", ".ndjson") or "".join(start.split()).startswith(('{"', '[{"')):
-        return read_json(path)
-    if suffix in (".csv", ".tsv", ".tab") or _has_header(path, columns):
-        return read_table(path, columns)
+    file = open_text(path, encoding)
+    if suffix in (".json", ".jsonl", ".ndjson") or "".join(file.opening().split()).startswith(('{"', '[{"')):
+        # No program writes JSON in Windows-1252 by design, so there a stray byte is damage.
+        return read_json(TextFile(path, "utf_8") if file.guessed and file.encoding == "cp1252" else file)
+    file.warn_if_guessed()
+    if suffix in (".csv", ".tsv", ".tab") or columns != Columns():
+        return read_table(file, find_header(file, columns))
+    if header := _header_in_text(file):
+        return read_table(file, header)
     if suffix in (".txt", ".text", ".md", ""):
-        lines = enumerate(read_lines(path, legacy=True), 1)
-        return ((number, {"text": line.rstrip()}) for number, line in lines if line.strip())
+        return (
+            (number, {"text": line.rstrip()}) for number, line in enumerate(file.lines(), 1) if line.strip()
+        )
     raise RecipeError(
         f"{path}:1: {suffix} is no known format. Use .jsonl, .json, .csv, .tsv, .txt or .parquet."
     )
 
 
-def _has_header(path: str, columns: Columns) -> bool:
-    """Spreadsheets save tab-separated tables as .txt. In prose, a comma after "text" is no header."""
-    lines = list(itertools.islice(read_lines(path, legacy=True), MAX_TITLE_LINES))
-    if columns != Columns():
-        return True
-    with contextlib.suppress(RecipeError):
-        header = find_header(path, lines, columns)
-        return len(header.names) > 1 and all(len(name.split()) <= 2 for name in header.names)
-    return False
+def _header_in_text(file: TextFile) -> Header | None:
+    """The header of a table that was saved as .txt, as spreadsheets do. `None` for prose."""
+    try:
+        header = find_header(file, Columns())
+    except RecipeError:
+        return None
+    # "Text, as they say, is only text" names no columns.
+    if len(header.names) == 1 or any(len(name.split()) > 2 for name in header.names):
+        return None
+    first_line = next(number for number, line in enumerate(file.lines(), 1) if line.strip())
+    if header.line == first_line or (header.delimiter == "\t" and not fits(file, header)):
+        return header
+    if not fits(file, header):
+        return None
+    doubt = f"{file.path}:{header.line}: this line looks like a table's header"
+    way_out = 'Name the file .csv if it is a table, or write prose as JSON Lines: {"text": ...}.'
+    if header.spaced:  # as a comma in prose is
+        raise RecipeError(f"{doubt}, but the lines above it like prose. {way_out}")
+    warnings.warn(f"{doubt}, so the lines above it are passed over. {way_out}", stacklevel=1)
+    return header
 
 
 def _extra(module: str, source: str) -> ModuleType:
@@ -102,14 +124,20 @@ def _parquet(path: str) -> Iterator[Any]:
     parquet = _extra("pyarrow.parquet", path)
     with explained(f"{path}:1: it is not a whole Parquet file", "Write it again.", OSError, ValueError):
         for batch in parquet.ParquetFile(path).iter_batches(1024):
-            yield from batch.to_pylist()
+            yield from arrow_records(batch)
 
 
 def _hub(config: DatasetConfig) -> Records:
     datasets = _extra("datasets", str(config.name))
-    way_out = "Check dataset.name, dataset.subset, dataset.split and the network, or give dataset.path."
-    with explained(f"{config.name}: the dataset cannot be loaded", way_out, Exception):
-        return enumerate(datasets.load_dataset(config.name, config.subset, split=config.split), 1)
+    try:
+        dataset = datasets.load_dataset(config.name, config.subset, split=config.split)
+    except Exception as error:
+        raise Unavailable(
+            f"{config.name}: the dataset cannot be loaded: {brief(error)} "
+            "Check dataset.name, dataset.subset, dataset.split and the network, or give dataset.path."
+        ) from error
+    batches = dataset.with_format("arrow").iter(1024)
+    return enumerate((record for batch in batches for record in arrow_records(batch)), 1)
 
 
 def _docstrings() -> Iterator[dict[str, str]]:

@@ -3,12 +3,15 @@
 import csv
 import itertools
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from recipes.config import Columns
-from recipes.data.examples import BadRecord, find_columns
-from recipes.data.text import MAX_RECORD, read_lines
+from recipes.data.columns import find_columns
+from recipes.data.examples import refuse_preferences
+from recipes.data.text import MAX_RECORD, TextFile
+from recipes.data.values import BadRecord
 from recipes.errors import RecipeError
 
 DELIMITERS = ",\t;|"
@@ -24,16 +27,19 @@ class Header:
     quoted: bool = True
 
 
-def find_header(path: str, lines: list[str], columns: Columns) -> Header:
+def find_header(file: TextFile, columns: Columns) -> Header:
     """The header among a file's first lines, or an error about the line that looks most like one."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    headers = [_split(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    path, lines = file.path, itertools.islice(file.lines(), MAX_TITLE_LINES)
+    # The first delimiter wins where a header has none, as in a table of one column.
+    delimiters = "\t" + DELIMITERS if re.search(r"\.(tsv|tab)(\.gz)?$", path.lower()) else DELIMITERS
+    headers = [_split(number, line, delimiters) for number, line in enumerate(lines, 1) if line.strip()]
     if not headers:
         raise RecipeError(f"{path}:1: the file is empty.")
     found, refusals = [], []
     for header in headers:
         try:
-            find_columns(tuple(header.names), columns)
+            _require_columns(header.names, columns)
             found.append(header)
         except BadRecord as error:
             refusals.append((error.known, RecipeError(f"{path}:{header.line}: {error}")))
@@ -43,35 +49,58 @@ def find_header(path: str, lines: list[str], columns: Columns) -> Header:
     return next((header for header in found if sum(map(bool, header.names)) > 1), found[0])
 
 
-def read_table(path: str, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
+def read_table(file: TextFile, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row under the header, with the line that it starts on."""
-    header = find_header(
-        path, list(itertools.islice(read_lines(path, legacy=True), MAX_TITLE_LINES)), columns
-    )
     # Spreadsheets quote tab-separated cells, but scripts mostly do not, and then a quote is only text.
-    plain = replace(header, quoted=False)
-    if header.delimiter == "\t" and not _fits(path, header) and _fits(path, plain):
-        header = plain
-    return _rows(path, header)
+    unquoted = replace(header, quoted=False)
+    if header.delimiter == "\t" and fits(file, unquoted):
+        if not fits(file, header):
+            return _rows(file, unquoted)
+        _check_quotes_join_no_rows(file, header)
+    return _rows(file, header)
 
 
-def _split(number: int, line: str) -> Header:
-    splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in DELIMITERS}
+def fits(file: TextFile, header: Header) -> bool:
+    """Whether there are rows under the header, and each has as many cells as it."""
+    try:
+        return sum(1 for _ in _rows(file, header)) > 0
+    except RecipeError:
+        return False
+
+
+def _require_columns(names: list[str], columns: Columns) -> None:
+    try:
+        find_columns(tuple(names), columns)
+    except BadRecord:
+        refuse_preferences(dict.fromkeys(names, "a cell"))
+        raise
+
+
+def _check_quotes_join_no_rows(file: TextFile, header: Header) -> None:
+    """In a table whose every line is a whole row, a cell of several lines may be two stray quotes."""
+    line = next((line for line, row in _rows(file, header) if "\n" in "".join(row.values())), None)
+    if line is None:
+        return
+    message = (
+        f"{file.path}:{line}: a quote here joins the next lines into one cell, though each could be a row. "
+        "Save the table as CSV or JSON Lines, where quotes are never in doubt."
+    )
+    if len(header.names) > 1:
+        raise RecipeError(message)
+    warnings.warn(message, stacklevel=1)  # with one column, any line could be a row
+
+
+def _split(number: int, line: str, delimiters: str) -> Header:
+    splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in delimiters}
     mark = max(splits, key=lambda mark: len(splits[mark]))
     spaced = mark in line and not re.search(re.escape(mark) + r"[^ \n]", line)
     return Header(number, [name.strip() for name in splits[mark]], mark, spaced)
 
 
-def _fits(path: str, header: Header) -> bool:
-    try:
-        return sum(1 for _ in _rows(path, header)) > 0
-    except RecipeError:
-        return False
-
-
-def _rows(path: str, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
+def _rows(file: TextFile, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
+    path = file.path
     reader = csv.reader(
-        itertools.islice(read_lines(path, legacy=True), header.line, None),
+        itertools.islice(file.lines(), header.line, None),
         delimiter=header.delimiter,
         skipinitialspace=header.spaced,
         quoting=csv.QUOTE_MINIMAL if header.quoted else csv.QUOTE_NONE,

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recipes.data.examples import Example, Message, is_target
+from recipes.data.drops import OTHER_TEMPLATE
+from recipes.data.examples import Example
+from recipes.data.stops import Marks
+from recipes.data.targets import TargetFinder, Targets
+from recipes.data.template import Refused, Span, Template
+from recipes.data.values import BadRecord
 from recipes.errors import RecipeError, explained
-
-Span = tuple[int, int]
 
 
 class Tokens(NamedTuple):
@@ -25,11 +28,15 @@ class Tokens(NamedTuple):
         return Tokens(self.ids[start:stop], is_target)
 
 
-class Encoder:
-    """Puts conversations through the tokenizer's chat template, and finds the assistant's turns in it.
+class Encoded(NamedTuple):
+    """An example's tokens, and what the run's report should count it under."""
 
-    Few templates mark those turns themselves, so they are found by rendering the conversation up to each.
-    """
+    tokens: Tokens
+    notes: set[str]
+
+
+class Encoder:
+    """Tokenises examples. `stop_ids` gathers the tokens with which they teach the model to stop."""
 
     def __init__(self, tokenizer: Any) -> None:
         if tokenizer.eos_token is None:
@@ -38,77 +45,74 @@ class Encoder:
             )
         self.tokenizer = tokenizer
         self.stop_ids: set[int] = set()
-        self.start = start_token(tokenizer)
-        marks = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}
-        self.marks = tuple(mark for mark in marks if mark.strip())
+        self._start = start_token(tokenizer)
+        self._finders: dict[str, TargetFinder] = {}  # a tokenizer may have a second template, for tools
 
-    def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
+    def __call__(self, examples: Sequence[Example]) -> list[Encoded]:
         if not examples:
             return []
-        texts, spans = zip(*map(self._text, examples), strict=True)
+        found = [self._targets(example) for example in examples]
         # The text holds its start token already, and a second would be one that the model never saw.
-        offsets = {"return_offsets_mapping": True} if self.tokenizer.is_fast else {}
         encoded = self.tokenizer(
-            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False, **offsets
+            [targets.text for targets in found],
+            add_special_tokens=False,
+            return_attention_mask=False,
+            return_offsets_mapping=self.tokenizer.is_fast,
+            verbose=False,
         )
         results = []
-        for index, ids in enumerate(encoded["input_ids"]):
-            targets = np.zeros(len(ids), bool)
-            ends = [end for _, end in encoded["offset_mapping"][index]] if offsets else None
-            for span in spans[index]:
-                first, last = (self._tokens_before(at, texts[index], ids, ends) for at in span)
-                targets[first:last] = True
-            self.stop_ids.update(ids[-1:])
-            results.append(Tokens(np.array(ids, np.int32), targets))
+        for index, targets in enumerate(found):
+            ids = encoded["input_ids"][index]
+            is_target = np.zeros(len(ids), bool)
+            for span in targets.spans:
+                if self.tokenizer.is_fast:
+                    is_target[_overlapping(span, encoded["offset_mapping"][index])] = True
+                else:
+                    is_target[self._between(span, targets.text, ids)] = True
+            self.stop_ids.update(self.tokenizer.convert_tokens_to_ids(list(targets.stops)))
+            results.append(Encoded(Tokens(np.array(ids, np.int32), is_target), targets.notes))
         return results
 
-    def _tokens_before(self, at: int, text: str, ids: list[int], ends: list[int] | None) -> int:
-        if ends is not None:
-            return bisect.bisect_right(ends, at)
-        head = self.tokenizer(text[:at], add_special_tokens=False, verbose=False)["input_ids"]
-        return _shared(head, ids)
-
-    def _text(self, example: Example) -> tuple[str, list[Span]]:
+    def _targets(self, example: Example) -> Targets:
+        end_token = self.tokenizer.eos_token
         if example.text:
-            text = self.start + example.text + self.tokenizer.eos_token
-            return text, [(0, len(text))]
-        turns = example.messages
-        text = self._render(example, turns).rstrip()
-        if not text.endswith(self.marks):
-            text += self.tokenizer.eos_token
-        # An opening turn by the assistant answers nothing, and templates cannot render what precedes it.
-        targets = [index for index, turn in enumerate(turns) if index and is_target(turn)]
-        return text, [self._span(example, index, text) for index in targets]
-
-    def _span(self, example: Example, index: int, text: str) -> Span:
-        turns = example.messages
-        prompt = self._render(example, turns[:index], prompt=True)
-        start = len(prompt) if text.startswith(prompt) else _shared(prompt, text)
-        # Templates for reasoning models drop the thinking from all turns but the last, so match the end.
-        ending = turns[index]["content"].strip().rpartition("</think>")[2].strip()
-        asked = turns[index - 1]["content"].strip().rpartition("</think>")[2].strip()
-        if (at := text.find(ending, start)) < 0 or (start < len(prompt) and asked not in text[:start]):
+            text = self._start + example.text + end_token
+            return Targets(text, [(0, len(text))], {end_token})
+        try:
+            return self._finder(example)(example)
+        except BadRecord as error:
+            raise RecipeError(f"{example.where}: {error}") from None
+        except Refused as error:
             raise RecipeError(
-                f"{example.where}: the chat template rewrites this conversation, so that turn {index + 1} "
-                "cannot be found in it. Give the tokenizer a template that keeps each turn's text."
-            )
-        if index == len(turns) - 1:
-            return start, len(text)
-        if text.startswith(so_far := self._render(example, turns[: index + 1]).rstrip()):
-            return start, len(so_far)
-        end = at + len(ending)
-        closers = [(found, found + len(mark)) for mark in self.marks if (found := text.find(mark, end)) >= 0]
-        return start, min(closers)[1]
+                f"{example.where}: the chat template refuses it: {error} "
+                f"Check its turns, or for another template, {OTHER_TEMPLATE}."
+            ) from error
 
-    def _render(self, example: Example, turns: list[Message], prompt: bool = False) -> str:
-        # A template is a program that the tokenizer brings, and may raise anything.
-        with explained(f"{example.where}: the chat template refuses it", "Check its turns.", Exception):
-            return self.tokenizer.apply_chat_template(
-                turns, tools=example.tools, add_generation_prompt=prompt, tokenize=False
-            )
+    def _finder(self, example: Example) -> TargetFinder:
+        tokenizer = self.tokenizer
+        problem = f"{example.where}: the tokenizer has no chat template for it"
+        with explained(problem, f"To choose one, {OTHER_TEMPLATE}.", ValueError, NotImplementedError):
+            source = tokenizer.get_chat_template(tools=example.tools)
+        if source not in self._finders:
+            template = Template(source, tokenizer.special_tokens_map)
+            self._finders[source] = TargetFinder(template, Marks(tokenizer), tokenizer.eos_token)
+        return self._finders[source]
+
+    def _between(self, span: Span, text: str, ids: list[int]) -> slice:
+        """The span's tokens, for a tokenizer that gives no offsets: tokenise the text up to each end."""
+        heads = self.tokenizer([text[:at] for at in span], add_special_tokens=False, verbose=False)
+        first, last = (_shared_length(head, ids) for head in heads["input_ids"])
+        return slice(first, last)
 
 
-def _shared(one: Sequence[object], other: Sequence[object]) -> int:
+def _overlapping(span: Span, offsets: list[Span]) -> slice:
+    """The tokens that hold any of the span's characters."""
+    first = bisect.bisect_right(offsets, span[0], key=lambda offset: offset[1])
+    last = bisect.bisect_left(offsets, span[1], key=lambda offset: offset[0])
+    return slice(first, last)
+
+
+def _shared_length(one: list[int], other: list[int]) -> int:
     """The length of their common start."""
     differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differences, min(len(one), len(other)))
