@@ -1,13 +1,19 @@
-"""A Hugging Face model's own loss, without its logits.
+"""A Hugging Face model's own loss, computed without ever holding all of its logits.
 
-Weights are valid only inside the wrapped forward, so the loss is computed there, by the head. The model's
-`loss_function` then hands it on, and the model adds what is its own, such as a router's balancing loss.
-No architecture is named: what a model does after its head is measured, and where it is more than a scale
-and a cap, the model keeps its plain loss.
+The head's weight is valid only inside the wrapped model's forward, so the loss is computed there:
+
+1. The head's `forward` is replaced. It returns the mean cross-entropy in place of logits.
+2. The model's `loss_function` is replaced. It returns that same mean.
+3. The model adds what is its own, such as a router's balancing loss.
+
+Some models scale or cap their logits between 1 and 2. No architecture is named here: `calibrate` measures
+what the model does, and one that does anything else keeps its plain loss.
 """
 
-from collections.abc import Callable
-from functools import partial
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,8 +25,11 @@ from recipes.data.batches import Batch, Collator
 from recipes.data.tokens import Tokens
 from recipes.errors import RecipeError
 
-# So small that a cap leaves it alone, so large that it gives the cap itself, and some in between.
-_PROBE = (2.0**-10, 2.0**20, -40.0, -3.0, 1.0, 12.0)
+StandIn = Callable[[Tensor], Tensor]
+
+_TINY = 2.0**-10  # a cap leaves this logit alone, so it shows the scale
+_HUGE = 2.0**20  # a cap turns this one into the cap itself
+_PROBE_LOGITS = (_TINY, _HUGE, -40.0, -3.0, 1.0, 12.0)
 
 
 class ChunkedLoss:
@@ -28,72 +37,131 @@ class ChunkedLoss:
 
     def __init__(self, model: Any) -> None:
         self.squash: Squash | None = None  # None is the plain loss
+        self._needs_mask = True
         self._head = model.get_output_embeddings()
-        self._own_loss = model.loss_function
-        # Both are set only during our own forwards, so that generation finds the model as it was.
-        self._head_does: Callable[[Tensor], Tensor] | None = None
-        self._loss_does: Callable[[Tensor], Tensor] | None = None
-        self._result = torch.empty(0)
+        self._own_loss_function = model.loss_function
+        # These are set only during our own forwards, so that generation finds the model as it was.
+        self._head_stand_in: StandIn | None = None
+        self._loss_stand_in: StandIn | None = None
+        self._is_packed = False
         if type(self._head) is nn.Linear:
             self._head.forward = self._head_forward  # type: ignore[method-assign, assignment]
             model.loss_function = self._loss_function
+        model.get_decoder().register_forward_pre_hook(self._hide_mask_if_packed, with_kwargs=True)
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The mean over the batch's targets."""
-        if self.squash is None:
-            return model(**batch.inputs, use_cache=False).loss
-        head = partial(self._mean_loss, batch, self.squash)
-        return self._forward(model, batch, head, lambda _: self._result.sum()).loss
+        """The mean over the batch's targets, plus the model's auxiliary losses."""
+        squash = self.squash
+        if squash is None:
+            return self._forward(model, batch).loss
+        means: list[Tensor] = []
+
+        def head(hidden: Tensor) -> Tensor:
+            hidden = hidden.flatten(0, -2).index_select(0, batch.predictors)
+            losses = cross_entropy(hidden, self._head.weight, self._head.bias, batch.targets, squash)
+            # Shaped as logits are, since the model may go on to scale or slice it.
+            means.append(losses.mean().view(1, 1, 1))
+            return means[0]
+
+        # The loss is made from the very tensor that the head returned. A head that is sharded on its own
+        # gathers its weight for backward when that tensor's gradient arrives.
+        with self._standing_in(head, loss=lambda logits: means[0].sum()):
+            return self._forward(model, batch).loss
 
     @torch.no_grad()
     def calibrate(self, model: nn.Module, collate: Collator) -> bool:
-        """Have the head give known logits, and see what reaches the loss. False if it cannot be chunked."""
-        if type(self._head) is not nn.Linear:
-            return False
-        given = torch.tensor(_PROBE).repeat(self._head.out_features)[: self._head.out_features]
-        seen: list[Tensor] = []
-
-        def note(logits: Tensor) -> Tensor:
-            seen.append(logits[0, 0].float().cpu())
-            return logits.new_zeros(())
-
-        batch = collate([[_tokens(0, 1)]])
-        output = self._forward(model, batch, lambda h: given.to(h.device).repeat(*h.shape[:-1], 1), note)
-        # Anything added to our zero, unless it is the routers', came from the logits.
-        if len(seen) != 1 or seen[0].shape != given.shape or (output.loss and output.get("aux_loss") is None):
-            return False
-        scale, largest = (seen[0][0] / given[0]).item(), seen[0][1].item()
-        squash = Squash(scale, largest if largest < scale * _PROBE[1] / 2 else None)
-        if torch.allclose(squash.apply_(given.clone()), seen[0], rtol=1e-4):
-            self.squash = squash
+        """Find what the model does to logits and with padding. False if its loss cannot be chunked."""
+        collate = dataclasses.replace(collate, max_width=0)
+        self._needs_mask = _padding_matters(model, collate)
+        if type(self._head) is nn.Linear:
+            self.squash = self._find_squash(model, collate([[_tokens(0, 1)]]))
         return self.squash is not None
 
-    def _forward(
-        self, model: nn.Module, batch: Batch, head: Callable[..., Tensor], loss: Callable[..., Tensor]
-    ) -> Any:
-        self._head_does, self._loss_does = head, loss
-        try:
-            return model(**batch.inputs, use_cache=False)
-        finally:
-            self._head_does, self._loss_does, self._result = None, None, torch.empty(0)
+    def _find_squash(self, model: nn.Module, batch: Batch) -> Squash | None:
+        """Have the head give known logits, and fit a scale and a cap to what reaches the loss."""
+        size = self._head.out_features
+        given = torch.tensor(_PROBE_LOGITS).repeat(size)[:size]
+        arrived, added = self._send_logits(model, batch, given)
+        # What the model adds must not come from the logits, as a z-loss does.
+        _, added_to_zeros = self._send_logits(model, batch, torch.zeros_like(given))
+        if (
+            arrived is None
+            or arrived.shape != given.shape
+            or not math.isclose(added, added_to_zeros, rel_tol=1e-3)
+        ):
+            return None
+        scale, largest = arrived[0].item() / _TINY, arrived[1].item()
+        is_capped = largest < scale * _HUGE / 2
+        squash = Squash(scale, largest if is_capped else None)
+        return squash if torch.allclose(squash.apply_(given), arrived, rtol=1e-4) else None
 
-    def _mean_loss(self, batch: Batch, squash: Squash, hidden: Tensor) -> Tensor:
-        hidden = hidden.flatten(0, -2).index_select(0, batch.predictors)
-        losses = cross_entropy(hidden, self._head.weight, self._head.bias, batch.targets, squash)
-        # The head returns this very tensor: if it is sharded on its own, its output's gradient gathers it.
-        self._result = losses.view(-1, 1, 1).mean(0, keepdim=True)
-        return self._result
+    def _send_logits(self, model: nn.Module, batch: Batch, logits: Tensor) -> tuple[Tensor | None, float]:
+        """What becomes of these logits on their way to the loss function, and what is added to its result."""
+        arrived: list[Tensor] = []
+
+        def head(hidden: Tensor) -> Tensor:
+            return logits.to(hidden.device).repeat(*hidden.shape[:-1], 1)
+
+        def loss(squashed: Tensor) -> Tensor:
+            arrived.append(squashed[0, 0].float().cpu())
+            return squashed.new_zeros(())
+
+        with self._standing_in(head, loss):
+            added = self._forward(model, batch).loss.item()
+        return arrived[0] if len(arrived) == 1 else None, added
+
+    def _forward(self, model: nn.Module, batch: Batch) -> Any:
+        inputs = dict(batch.inputs)
+        # A mask costs attention its fastest kernels, so only a model that needs one gets it.
+        if self._needs_mask and batch.attention_mask is not None:
+            inputs["attention_mask"] = batch.attention_mask
+        self._is_packed = "position_ids" in inputs
+        try:
+            return model(**inputs, use_cache=False)
+        finally:
+            self._is_packed = False
+
+    def _hide_mask_if_packed(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Attention keeps packed examples apart only if it has no mask. The routers' loss still gets it."""
+        if self._is_packed and "attention_mask" in kwargs:
+            return args, kwargs | {"attention_mask": None}
+        return None
+
+    @contextmanager
+    def _standing_in(self, head: StandIn, loss: StandIn) -> Iterator[None]:
+        self._head_stand_in, self._loss_stand_in = head, loss
+        try:
+            yield
+        finally:
+            self._head_stand_in = self._loss_stand_in = None
 
     def _head_forward(self, hidden: Tensor) -> Tensor:
-        return nn.Linear.forward(self._head, hidden) if self._head_does is None else self._head_does(hidden)
+        if self._head_stand_in is not None:
+            return self._head_stand_in(hidden)
+        return nn.Linear.forward(self._head, hidden)
 
     def _loss_function(self, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return self._own_loss(logits, *args, **kwargs) if self._loss_does is None else self._loss_does(logits)
+        if self._loss_stand_in is not None:
+            return self._loss_stand_in(logits)
+        return self._own_loss_function(logits, *args, **kwargs)
+
+
+def _padding_matters(model: nn.Module, collate: Collator) -> bool:
+    """Whether the loss depends on what follows a row's last token, as a router's balancing loss does."""
+    outputs = []
+    for padding in ((5, 6, 7), (8, 9, 10)):
+        tokens = Tokens(np.array([3, 4, 11, *padding]), np.array([False, True, True, False, False, False]))
+        outputs.append(model(**collate([[tokens]]).inputs, use_cache=False))
+    one, other = outputs
+    return one.get("aux_loss") is not None or not math.isclose(
+        one.loss.item(), other.loss.item(), rel_tol=1e-6
+    )
 
 
 @torch.no_grad()
 def require_isolation(model: nn.Module, collate: Collator) -> None:
     """Refuse to pack for a model that lets one example reach the next, as recurrent layers do."""
+    collate = dataclasses.replace(collate, max_width=0)  # so that the last tokens are not padding
 
     def reach(packed: bool) -> float:
         """How far the last tokens' logits move when the tokens before them change."""

@@ -3,6 +3,7 @@
 import bisect
 import collections
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from precisionwrap.base.world import World
 from recipes.data.tokens import Tokens
 
 IGNORE = -100
+WIDTH_STEP = 64  # cuDNN's attention builds a plan for every width that it has not seen
 
 Row = list[Tokens]
 
@@ -24,12 +26,14 @@ class Batch:
 
     Attributes:
         inputs: For the model's forward. The labels are unshifted, as transformers takes them.
+        attention_mask: For a model that needs one all the same. `None` if nothing is padded.
         predictors: Flat positions of the tokens that come before a target.
         targets: The token that each of those must predict.
         weight: How many targets count. It is 0 where a rank only keeps the others company.
     """
 
     inputs: dict[str, Tensor]
+    attention_mask: Tensor | None
     predictors: Tensor
     targets: Tensor
     weight: int
@@ -37,9 +41,12 @@ class Batch:
 
 @dataclass(frozen=True)
 class Collator:
+    """Makes batches. On an accelerator their widths are rounded up, though never past `max_width`."""
+
     pad_id: int
     world: World
     batch_size: int
+    max_width: int = 0
 
     def share(self, rows: Sequence[Row]) -> list[Batch]:
         """This rank's micro-batches of `rows`. Every rank gets as many, since a forward is collective."""
@@ -52,7 +59,8 @@ class Collator:
         return [self(group) if group else self([rows[-1]], counts=False) for group in groups]
 
     def __call__(self, rows: Sequence[Row], counts: bool = True) -> Batch:
-        width = max(map(count_tokens, rows))
+        lengths = np.array([count_tokens(row) for row in rows])
+        width = self.width(int(lengths.max()))
         ids = np.full((len(rows), width), self.pad_id, np.int64)
         labels, positions = np.full_like(ids, IGNORE), np.zeros_like(ids)
         for index, row in enumerate(rows):
@@ -70,10 +78,18 @@ class Collator:
         targets = np.flatnonzero(labels != IGNORE)
         return Batch(
             {name: self._send(values) for name, values in inputs.items()},
+            self._send((np.arange(width) < lengths[:, None]).astype(np.int64))
+            if lengths.min() < width
+            else None,
             self._send(targets - 1),
             self._send(labels.ravel()[targets]),
             len(targets) * counts,
         )
+
+    def width(self, longest: int) -> int:
+        if self.world.device.type == "cpu":
+            return longest
+        return max(longest, min(math.ceil(longest / WIDTH_STEP) * WIDTH_STEP, self.max_width))
 
     def _send(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.world.device, non_blocking=True)

@@ -121,6 +121,7 @@ class Data:
     """What a job trains and evaluates on.
 
     Attributes:
+        max_width: How far a batch may be padded without passing the model's last position.
         stop_ids: The tokens with which the model learns to end a reply, or a raw text.
         identity: All that decides which rows a position in the training stream stands for.
     """
@@ -128,6 +129,7 @@ class Data:
     train: Rows
     held_out: Rows
     pad_id: int
+    max_width: int
     stop_ids: tuple[int, ...]
     identity: dict[str, Any]
     report: str
@@ -161,7 +163,12 @@ def prepare(config: Config, tokenizer: Any) -> Data:
         "the number of rows to train on": len(train),
     }
     pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    return Data(train, held_out, pad_id, tuple(sorted(encoder.stop_ids)), identity, "\n".join(report))
+    max_width = int(max(corpus.lengths.max(), held_out.corpus.lengths.max()))
+    if config.pack:
+        max_width = config.max_seq_len  # positions restart with each sequence
+    return Data(
+        train, held_out, pad_id, max_width, tuple(sorted(encoder.stop_ids)), identity, "\n".join(report)
+    )
 
 
 def _hash(value: object) -> str:

@@ -1,11 +1,9 @@
 """What a chat template left out of a conversation: an error, or a note for the report."""
 
 from recipes.data.pieces import Piece
-from recipes.data.template import Chat
-from recipes.data.turns import is_target
+from recipes.data.template import OTHER_TEMPLATE, Chat
+from recipes.data.turns import is_target, reasoning_of
 from recipes.data.values import BadRecord, show
-
-OTHER_TEMPLATE = "give dataset.chat_template, a file or a model's name"
 
 _LOST = "that the chat template drops"
 EARLIER_REASONING = f"with reasoning {_LOST} from earlier turns"
@@ -51,9 +49,10 @@ def _dropped(chat: Chat, piece: Piece) -> str:
         return EARLIER_REASONING
     if turn.get("tool_calls") and not is_last:
         return TEXT_BESIDE_CALL
+    way_out = "Move it into the content" if piece.kind == "reasoning" and reasoning_of(turn) else "Remove it"
     raise BadRecord(
         f"the chat template drops the {piece.kind} of turn {piece.turn + 1} ({turn['role']}), "
-        f"{show(piece.text)}. Take that out of the data, or for a template that keeps it, {OTHER_TEMPLATE}."
+        f"{show(piece.text)}. {way_out}, or for a template that keeps it, {OTHER_TEMPLATE}."
     )
 
 

@@ -7,12 +7,14 @@ numbered tag in every piece. If taking the tags out gives the first text back, t
 import dataclasses
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from recipes.data.calls import Json
-from recipes.data.template import Chat, Refused, Template
+from recipes.data.template import OTHER_TEMPLATE, Chat, Refused, Span, Template
 from recipes.data.turns import REASONING_KEYS, Message, reasoning_of
+from recipes.data.values import BadRecord
 
 Kind = Literal["content", "reasoning", "call", "argument"]
 
@@ -103,19 +105,21 @@ class Tagged:
         return text[:at] + tag + text[at:]
 
 
-def locate(template: Template, chat: Chat, text: str) -> Tagged | None:
-    """The pieces of `chat`, placed in `text`. `None` if the template acts on tags wherever they stand."""
+def render_and_locate(template: Template, chat: Chat) -> tuple[str, list[Span], Tagged]:
+    """The text, the template's own marks in it, and the pieces with their places."""
     # A tag at the end can defeat a template's `endswith`, and one in the middle can split a word it looks for.
     for in_the_middle in (False, True):
+        text, own_marks = template.render_marked(chat)  # anew each time, since some write the time of day
         tagged = Tagged(chat, in_the_middle)
-        try:
+        with suppress(Refused):
             untagged, places = take_tags(template.render(tagged.chat))
-        except Refused:
-            continue
-        if untagged == text:
-            tagged.place(text, places)
-            return tagged
-    return None
+            if untagged == text:
+                tagged.place(text, places)
+                return text, own_marks, tagged
+    raise BadRecord(
+        "the chat template rewrites this conversation, so that its turns cannot be found in it. "
+        f"For one that keeps them, {OTHER_TEMPLATE}."
+    )
 
 
 def take_tags(text: str) -> tuple[str, dict[int, int]]:

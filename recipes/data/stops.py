@@ -85,7 +85,9 @@ def find_header(template: Template, marks: Marks) -> str:
 
 def find_stops(template: Template, marks: Marks, end_token: str) -> Stops:
     reply = _ending(template, marks, probes.REPLY, probes.SAID, probes.QUESTION)
-    call = _ending(template, marks, probes.CALL, probes.ARGUMENT, probes.TOOL_RESULT)
+    # Two calls where it takes them, or what ends one call could pass for what ends the turn.
+    call = _ending(template, marks, probes.TWO_CALLS, probes.ARGUMENT, probes.TOOL_RESULT)
+    call = call or _ending(template, marks, probes.CALL, probes.ARGUMENT, probes.TOOL_RESULT)
     if reply is None:  # nothing can be learnt, so the first mark after a reply is taken to end it
         return Stops(any_of(marks.all), frozenset(), end_token, end_token)
 
@@ -118,9 +120,9 @@ def find_stops(template: Template, marks: Marks, end_token: str) -> Stops:
 def _ending(template: Template, marks: Marks, turn: Message, word: str, following: Message) -> _Ending | None:
     """`word` is the last of `turn`. Gives `None` if the template does not write it."""
     tools = probes.TOOLS if "tool_calls" in turn else None
-    _, found, as_last = template.probe([probes.QUESTION, turn], tools).partition(word)
+    _, found, as_last = template.probe([probes.QUESTION, turn], tools).rpartition(word)
     if not found:
         return None
-    longer = template.probe([probes.QUESTION, turn, following, probes.REPLY], tools)
-    as_earlier = longer.partition(word)[2].partition(following["content"])[0]
+    longer = template.probe([probes.QUESTION, turn, following], tools)
+    as_earlier = longer.rpartition(word)[2].partition(following["content"])[0]
     return _Ending(as_last, as_earlier, marks.shared_start(as_last, as_earlier))

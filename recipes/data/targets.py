@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from recipes.data import drops
 from recipes.data.examples import Example
-from recipes.data.pieces import Piece, Tagged, locate, take_tags
+from recipes.data.pieces import Piece, Tagged, render_and_locate, take_tags
 from recipes.data.stops import Marks, find_header, find_stops
 from recipes.data.template import Refused, Span, Template
 from recipes.data.turns import is_target
 from recipes.data.values import BadRecord
 
-NO_STOP = "with an earlier reply that the chat template ends with no token of this tokenizer"
+NO_STOP = "with an earlier reply that the chat template ends with no stop token"
 
 
 @dataclass
@@ -52,13 +52,7 @@ class TargetFinder:
 
     def __call__(self, example: Example) -> Targets:
         chat = self._template.chat(example)
-        text, own_marks = self._template.render_marked(chat)
-        tagged = locate(self._template, chat, text)
-        if tagged is None:
-            raise BadRecord(
-                "the chat template rewrites this conversation, so that its turns cannot be found in it. "
-                f"For one that keeps them, {drops.OTHER_TEMPLATE}."
-            )
+        text, own_marks, tagged = render_and_locate(self._template, chat)
         notes = drops.check_drops(chat, tagged.pieces)
         if chat.tools and not self._template.shows_tools:
             notes.add(drops.TOOLS)

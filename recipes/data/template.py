@@ -9,7 +9,6 @@ import itertools
 import json
 import re
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import Any
 
 from recipes.data.calls import Json, standard_call, standard_tool
@@ -19,6 +18,8 @@ from recipes.errors import brief
 
 Span = tuple[int, int]
 
+OTHER_TEMPLATE = "give dataset.chat_template, a file or a model's name"
+
 # The probes. Their words are ones that no template holds.
 ASKED, THOUGHT, SAID, CALLED, ARGUMENT, RESULT = "Qzask", "Qzthink", "Qzsay", "Qzcall", "Qzvalue", "Qzresult"
 QUESTION: Message = {"role": "user", "content": ASKED}
@@ -27,6 +28,7 @@ THOUGHTFUL_REPLY = REPLY | dict.fromkeys(REASONING_KEYS, THOUGHT)
 _ARGUMENTS = {"key": ARGUMENT}
 _CALL = {"type": "function", "id": "call00001", "function": {"name": CALLED, "arguments": _ARGUMENTS}}
 CALL: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+TWO_CALLS: Message = CALL | {"tool_calls": [_CALL, _CALL | {"id": "call00002"}]}
 TOOL_RESULT: Message = {"role": "tool", "name": CALLED, "tool_call_id": _CALL["id"], "content": RESULT}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 TOOLS = [
@@ -77,24 +79,25 @@ class Template:
     def __init__(self, source: str, special_tokens: dict[str, Any]) -> None:
         self._source = source
         self._has_marks = bool(_GENERATION_MARK.search(source))
-        # Renderings are compared with each other, so the clock stands still.
-        self._globals = special_tokens | {"strftime_now": datetime.now().strftime}
+        self._special_tokens = special_tokens
 
         self._form = Form()
         self._choose_form()
         self.shows_tools = CALLED in self.probe([QUESTION, REPLY], TOOLS)
         self._knows_developer = RESULT in self.probe([{"role": "developer", "content": RESULT}, QUESTION])
         self._thinking_switch = self._find_thinking_switch()
-        # It writes a block for reasoning, and a second if the content brings its own.
+        # Some write a block for reasoning, and a second if the content brings its own.
         inline = self.probe([QUESTION, REPLY | {"content": f"<think>{THOUGHT}</think>{SAID}"}])
-        self._doubles_inline_thoughts = inline.partition(ASKED)[2].count("</think>") > 1
+        self._doubles_inline_thoughts = (
+            self._thinking_switch is not None and inline.partition(ASKED)[2].count("</think>") > 1
+        )
 
     def chat(self, example: Example) -> Chat:
         """The example with standard tools and calls, and with roles and reasoning as this template reads them."""
         turns = [self._standard_turn(turn) for turn in example.messages]
         tools = [standard_tool(tool) for tool in example.tools] if example.tools else None
-        switch = self._thinking_switch if any(map(reasoning_of, turns)) else {}
-        return Chat(turns, tools, switch | example.variables)
+        switch = self._thinking_switch if any(map(reasoning_of, turns)) else None
+        return Chat(turns, tools, (switch or {}) | example.variables)
 
     def render(self, chat: Chat, *, prompt: bool = False) -> str:
         """The text. With `prompt`, it ends where the model would start to write the next turn."""
@@ -121,7 +124,7 @@ class Template:
 
         turns = [self._form.write(turn) for turn in chat.turns]
         try:
-            variables = self._globals | chat.variables | options
+            variables = self._special_tokens | chat.variables | options
             return render_jinja_template([turns], chat.tools, chat_template=self._source, **variables)
         except Exception as error:  # a template is a program, and may raise anything
             raise Refused(brief(error)) from error
@@ -138,12 +141,12 @@ class Template:
                     return
         self._form = fit_for_text[0] if fit_for_text else Form()
 
-    def _find_thinking_switch(self) -> dict[str, bool]:
-        """The variable without which the template would leave reasoning out, if there is one."""
+    def _find_thinking_switch(self) -> dict[str, bool] | None:
+        """The variables, if any, that the template needs to write reasoning. `None` if it never does."""
         for switch in ({}, *({name: True} for name in _THINKING_SWITCHES)):
             if THOUGHT in self._try(Chat([QUESTION, THOUGHTFUL_REPLY], None, switch)):
                 return switch
-        return {}
+        return None
 
     def _standard_turn(self, turn: Message) -> Message:
         turn = dict(turn)

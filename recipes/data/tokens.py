@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recipes.data.drops import OTHER_TEMPLATE
 from recipes.data.examples import Example
 from recipes.data.stops import Marks
 from recipes.data.targets import TargetFinder, Targets
-from recipes.data.template import Refused, Span, Template
+from recipes.data.template import OTHER_TEMPLATE, Refused, Span, Template
 from recipes.data.values import BadRecord
 from recipes.errors import RecipeError, explained
 
