@@ -72,12 +72,19 @@ class _CrossEntropy(torch.autograd.Function):
             grad = logits.sub_(normaliser).exp_().scatter_add_(1, column, -here.float())
             grad *= outer[:, None] * squash.scale
             grad = (grad if slope is None else grad.mul_(slope)).to(hidden.dtype)
-            to_hidden += grad @ weight[rows]
+            to_hidden += _unrounded_product(grad, weight[rows])
             if to_weight is not None:
                 torch.mm(grad.T, hidden, out=to_weight[rows])
             if to_bias is not None:
                 to_bias[rows] = grad.sum(0)
         return to_hidden.to(hidden.dtype), to_weight, to_bias, None, None
+
+
+def _unrounded_product(left: Tensor, right: Tensor) -> Tensor:
+    """In fp32. The slices' products nearly cancel in their sum, which would magnify any rounding of each."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()  # the same arithmetic, where that kernel is lacking
 
 
 def _slices(

@@ -26,7 +26,7 @@ SAMPLE_LOST_EVERY = 10
 class Loop:
     def __init__(self, job: Job, model: nn.Module, loss: ChunkedLoss, optimizer: Any) -> None:
         self.job, self.model, self.loss, self.optimizer = job, model, loss, optimizer
-        self.collate = Collator(job.data.pad_id, job.world, job.config.batch_size)
+        self.collate = Collator(job.data.pad_id, job.world, job.config.batch_size, job.data.max_width)
         self._lost = LostUpdates(model)
         self._warned = False
         self._signalled = False  # on this rank

@@ -38,6 +38,7 @@ class ChunkedLoss:
     def __init__(self, model: Any) -> None:
         self.squash: Squash | None = None  # None is the plain loss
         self._needs_mask = True
+        self._shifts_labels = True
         self._head = model.get_output_embeddings()
         self._own_loss_function = model.loss_function
         # These are set only during our own forwards, so that generation finds the model as it was.
@@ -73,6 +74,7 @@ class ChunkedLoss:
         """Find what the model does to logits and with padding. False if its loss cannot be chunked."""
         collate = dataclasses.replace(collate, max_width=0)
         self._needs_mask = _padding_matters(model, collate)
+        self._shifts_labels = _shifts_labels(model, collate)
         if type(self._head) is nn.Linear:
             self.squash = self._find_squash(model, collate([[_tokens(0, 1)]]))
         return self.squash is not None
@@ -112,6 +114,8 @@ class ChunkedLoss:
 
     def _forward(self, model: nn.Module, batch: Batch) -> Any:
         inputs = dict(batch.inputs)
+        if not self._shifts_labels:
+            inputs["labels"] = inputs["labels"].roll(-1, 1)  # the first, which goes last, is never a target
         # A mask costs attention its fastest kernels, so only a model that needs one gets it.
         if self._needs_mask and batch.attention_mask is not None:
             inputs["attention_mask"] = batch.attention_mask
@@ -156,6 +160,18 @@ def _padding_matters(model: nn.Module, collate: Collator) -> bool:
     return one.get("aux_loss") is not None or not math.isclose(
         one.loss.item(), other.loss.item(), rel_tol=1e-6
     )
+
+
+def _shifts_labels(model: nn.Module, collate: Collator) -> bool:
+    """False for decoders such as BART's, which want each label under the token that predicts it."""
+    inputs = collate([[_tokens(3, 4, 5)]]).inputs
+    # Nothing predicts the first token, so a model that shifts never reads its label.
+    other = inputs["labels"].clone()
+    other[0, 0] = 6
+    losses = [
+        model(**inputs | {"labels": labels}, use_cache=False).loss for labels in (inputs["labels"], other)
+    ]
+    return math.isclose(losses[0].item(), losses[1].item(), rel_tol=1e-6)
 
 
 @torch.no_grad()

@@ -1,8 +1,8 @@
-"""The full fine-tune beside Hugging Face's Trainer: the same model, rows, order, optimizer and precision.
+"""The full fine-tune beside Trainer and trl's SFTTrainer: the same model, rows, order, optimizer and precision.
 
-    python scripts/bench_trainer.py gsm8k/train.jsonl [speed] [memory] [curves]
+    python scripts/bench_trainer.py gsm8k/train.jsonl [speed] [short] [memory] [curves]
 
-Trainer's `bf16=True` is fp32 weights under autocast, which is our `bf16_autocast`. Each run has a process
+Their `bf16=True` is fp32 weights under autocast, which is our `bf16_autocast`. Each run has a process
 of its own. Tokens are real ones, never padding, and steps are timed from the end of one to the end of the
 next, so that loading data and logging count on both sides.
 """
@@ -16,6 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,7 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-UNTIMED_STEPS = 2
+UNTIMED_STEPS = 1
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Result:
 
 
 def _job_data(overrides: list[str]):
-    """The recipe's config and pad token, and the rows of each of its steps."""
+    """The recipe's config, and the rows of each of its steps."""
     import hydra
     from omegaconf import OmegaConf
 
@@ -48,7 +49,7 @@ def _job_data(overrides: list[str]):
         config = parse(OmegaConf.to_container(hydra.compose("full_finetune", overrides)))
     data, size = prepare(config, load_tokenizer(config.model)), config.global_batch
     rows = [data.train[i] for i in stream(len(data.train), config.seed, 0, config.max_steps * size)]
-    return config, data.pad_id, [rows[at : at + size] for at in range(0, len(rows), size)]
+    return config, [rows[at : at + size] for at in range(0, len(rows), size)]
 
 
 def _result(losses: list[float], steps: list, ends: list[float], peak: float) -> Result:
@@ -71,30 +72,39 @@ def ours(overrides: list[str]) -> Result:
             main()
         lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
     return _result(
-        [line["loss"] for line in lines], _job_data(overrides)[2], ends, lines[-1]["peak_memory_gib"]
+        [line["loss"] for line in lines], _job_data(overrides)[1], ends, lines[-1]["peak_memory_gib"]
     )
 
 
 def trainer(overrides: list[str]) -> Result:
+    return _peer(overrides, with_trl=False)
+
+
+def sft_trainer(overrides: list[str]) -> Result:
+    return _peer(overrides, with_trl=True)
+
+
+def _peer(overrides: list[str], with_trl: bool) -> Result:
+    import datasets
+    import numpy as np
     import torch
     import transformers
-    from torch.nn.utils.rnn import pad_sequence
 
     from recipes.loop import peak_memory
 
-    config, pad_id, steps = _job_data(overrides)
+    config, steps = _job_data(overrides)
     ends = []
 
-    def collate(rows: list) -> dict[str, torch.Tensor]:
-        ids = [torch.tensor(tokens.ids, dtype=torch.long) for (tokens,) in rows]
-        labels = [
-            i.where(torch.tensor(tokens.is_target), -100) for i, (tokens,) in zip(ids, rows, strict=True)
+    examples = datasets.Dataset.from_list(
+        [
+            {
+                "input_ids": tokens.ids.tolist(),
+                "labels": np.where(tokens.is_target, tokens.ids, -100).tolist(),
+            }
+            for rows in steps
+            for (tokens,) in rows
         ]
-        return {
-            "input_ids": pad_sequence(ids, True, pad_id),
-            "labels": pad_sequence(labels, True, -100),
-            "attention_mask": pad_sequence([torch.ones_like(i) for i in ids], True, 0),
-        }
+    )
 
     class Clock(transformers.TrainerCallback):
         def on_log(self, args, state, control, logs=None, **_):
@@ -102,8 +112,8 @@ def trainer(overrides: list[str]) -> Result:
                 ends.append(time.perf_counter())
 
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
+        settings = dict(  # noqa: C408
+            output_dir=folder,
             per_device_train_batch_size=config.batch_size,
             gradient_accumulation_steps=config.grad_accum,
             max_steps=config.max_steps,
@@ -115,17 +125,23 @@ def trainer(overrides: list[str]) -> Result:
             gradient_checkpointing=config.activations == "recompute",
             use_cpu=not torch.accelerator.is_available(),
             train_sampling_strategy="sequential",
-            remove_unused_columns=False,
             logging_steps=1,
             save_strategy="no",
             report_to="none",
         )
         model = transformers.AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
-        rows = [row for rows in steps for row in rows]
-        peer = transformers.Trainer(model, arguments, collate, rows, callbacks=[Clock()])
+        tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.name)
+        common = {"train_dataset": examples, "processing_class": tokenizer, "callbacks": [Clock()]}
+        if with_trl:
+            import trl
+
+            peer = trl.SFTTrainer(model, trl.SFTConfig(**settings, max_length=config.max_seq_len), **common)
+        else:
+            collate = transformers.DataCollatorForSeq2Seq(tokenizer)
+            peer = transformers.Trainer(model, transformers.TrainingArguments(**settings), collate, **common)
         peer.train()
     losses = [entry["loss"] for entry in peer.state.log_history if "loss" in entry]
-    return _result(losses, steps, ends, peak_memory(arguments.device) / 2**30)
+    return _result(losses, steps, ends, peak_memory(peer.args.device) / 2**30)
 
 
 def _quietly(side, overrides: list[str]) -> Result:
@@ -142,64 +158,90 @@ def run(side, *overrides: str) -> Result:
         return pool.submit(_quietly, side, [*common, *overrides]).result()
 
 
-def speed(job: list[str], args: argparse.Namespace) -> None:
-    job = [*job, f"max_steps={args.steps}", "max_seq_len=512"]
-    # Two packed rows hold about as many tokens as five of GSM8K's own, once they are padded.
-    sides = {
-        "Trainer, bf16=True": (trainer, "policy=bf16_autocast", "batch_size=5"),
-        "bf16_autocast": (ours, "policy=bf16_autocast", "batch_size=5"),
-        "bf16_autocast, selective": (ours, "policy=bf16_autocast", "batch_size=5", "activations=selective"),
-        "bf16_autocast, packed": (ours, "policy=bf16_autocast", "batch_size=2", "pack=true"),
-        "fp32_master": (ours, "policy=fp32_master", "batch_size=5"),
-    }
-    rounds = [[run(*side, *job).tokens_per_second for side in sides.values()] for _ in range(args.rounds)]
-    print("| run | tokens a second | against Trainer, in each round |\n|---|---|---|")
-    for index, name in enumerate(sides):
-        ratios = ", ".join(f"{speeds[index] / speeds[0]:.2f}" for speeds in rounds)
-        print(f"| {name} | {statistics.median(speeds[index] for speeds in rounds):,.0f} | {ratios} |")
-
-
-def memory(job: list[str], args: argparse.Namespace) -> None:
-    records = [json.loads(line) for line in args.data.read_text(encoding="utf-8").splitlines()[:200]]
+@contextlib.contextmanager
+def long_rows(data: Path, length: int) -> Iterator[list[str]]:
+    """Overrides for one full row a step. Nearly every token is a target, which is our worst case."""
+    records = [json.loads(line) for line in data.read_text(encoding="utf-8").splitlines()[:200]]
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
-        # One short prompt and a long reply: nearly every token is a target, which is our worst case.
         for at in range(0, len(records), 50):
             reply = "\n".join(text for record in records[at : at + 50] for text in record.values())
             print(json.dumps({"question": "Go on.", "answer": reply}), file=file, flush=True)
-        job = [*job, f"dataset.path={file.name}", "max_seq_len=2048", "batch_size=1", "max_steps=3"]
-        print("| activations | Trainer, GiB | bf16_autocast | fp32_master |\n|---|---|---|---|")
-        # Trainer has nothing like `selective`, so there it keeps everything.
-        peers = {
-            each: run(trainer, *job, "policy=bf16_autocast", f"activations={each}").peak_gib
-            for each in ("keep", "recompute")
-        }
+        yield [f"dataset.path={file.name}", f"max_seq_len={length}", "batch_size=1"]
+
+
+def compare_speeds(sides: dict[str, tuple], job: list[str], args: argparse.Namespace) -> None:
+    """Against the first side. Each round starts with another, so that drift in the machine's speed cancels."""
+    names = list(sides)
+    speeds = {name: [] for name in names}
+    for number in range(args.rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            side, *overrides = sides[name]
+            speeds[name].append(run(side, *job, f"max_steps={args.steps}", *overrides).tokens_per_second)
+    print(f"| run | tokens a second | against {names[0]}, in each round |\n|---|---|---|")
+    for name in names:
+        ratios = ", ".join(f"{a / b:.2f}" for a, b in zip(speeds[name], speeds[names[0]], strict=True))
+        print(f"| {name} | {statistics.median(speeds[name]):,.0f} | {ratios} |")
+
+
+def sides_at(args: argparse.Namespace) -> dict[str, tuple]:
+    """The runs to compare, all in one precision."""
+    sides = {"SFTTrainer": sft_trainer, "Trainer": trainer, "the recipe": ours}
+    return {name: (side, f"policy={args.policy}") for name, side in sides.items()}
+
+
+def speed(job: list[str], args: argparse.Namespace) -> None:
+    """At SFTTrainer's defaults: rows of 1,024 tokens, and recomputed blocks."""
+    with long_rows(args.data, 1024) as rows:
+        compare_speeds(sides_at(args), [*job, *rows, "activations=recompute"], args)
+
+
+def short(job: list[str], args: argparse.Namespace) -> None:
+    """On the file's own examples. Two packed rows hold about as many tokens as five of GSM8K's, once padded."""
+    sides = sides_at(args)
+    sides["the recipe, packed"] = (*sides["the recipe"], "batch_size=2", "pack=true")
+    compare_speeds(sides, [*job, "max_seq_len=512", "batch_size=5"], args)
+
+
+def memory(job: list[str], args: argparse.Namespace) -> None:
+    print("| activations | Trainer, GiB | SFTTrainer | bf16_autocast | fp32_master |\n|---|---|---|---|---|")
+    with long_rows(args.data, 2048) as rows:
         for activations in ("keep", "selective", "recompute"):
-            peer = peers.get(activations, peers["keep"])
-            peaks = [
-                run(ours, *job, f"policy={policy}", f"activations={activations}").peak_gib
-                for policy in ("bf16_autocast", "fp32_master")
-            ]
-            cells = " | ".join(f"{peak:.2f} ({1 - peak / peer:.0%} less)" for peak in peaks)
-            print(f"| {activations} | {peer:.2f} | {cells} |", flush=True)
+            common = [*job, *rows, "max_steps=2", f"activations={activations}"]
+            cells = ["none", "none"]  # neither peer has anything like `selective`
+            if activations != "selective":
+                cells = [
+                    f"{run(peer, *common, 'policy=bf16_autocast').peak_gib:.2f}"
+                    for peer in (trainer, sft_trainer)
+                ]
+            for policy in ("bf16_autocast", "fp32_master"):
+                cells.append(f"{run(ours, *common, f'policy={policy}').peak_gib:.2f}")
+            print(f"| {activations} | {' | '.join(cells)} |", flush=True)
 
 
 def curves(job: list[str], args: argparse.Namespace) -> None:
     job = [*job, "policy=fp32", f"max_steps={args.steps}", "batch_size=1", "grad_accum=2"]
-    mine, theirs = run(ours, *job).losses, run(trainer, *job).losses
-    gap = max(abs(a - b) for a, b in zip(mine, theirs, strict=True))
-    print(
-        f"fp32, {len(mine)} steps from {mine[0]:.4f} to {mine[-1]:.4f}: the curves differ by up to {gap:.1e}"
-    )
+    mine = run(ours, *job).losses
+    print(f"fp32, {len(mine)} steps from {mine[0]:.4f} to {mine[-1]:.4f}")
+    for peer in (trainer, sft_trainer):
+        gap = max(abs(a - b) for a, b in zip(mine, run(peer, *job).losses, strict=True))
+        print(f"{peer.__name__}'s curve differs by up to {gap:.1e}")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, memory, curves)}
+    parts = {part.__name__: part for part in (speed, short, memory, curves)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="JSON Lines of questions and answers")
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument(
+        "--policy",
+        choices=("bf16_autocast", "fp32"),
+        default="bf16_autocast",
+        help="for the speeds; where bf16 is emulated, that is all that it measures",
+    )
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     for name in args.parts:
         parts[name]([f"model.name={args.model}", f"dataset.path={args.data}"], args)
