@@ -97,7 +97,15 @@ def test_files_as_editors_save_them(tmp_path, encoding, space):
     assert pw.load_policy(file) == pw.Policy(clip={"max_norm": 0.5})
 
 
+def test_a_file_may_interpolate(tmp_path):
+    (file := tmp_path / "p.yaml").write_text(
+        "compute_dtype: float16\nreduce_dtype: ${compute_dtype}\nloss_scale: 8"
+    )
+    assert pw.load_policy(file).reduce_dtype is torch.float16
+
+
 BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))
+CHAIN = "a0: x\n" + "".join(f"a{i + 1}: " + f"${{a{i}}}" * 10 + "\n" for i in range(12))
 
 
 @pytest.mark.parametrize(
@@ -112,6 +120,8 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         (b"seed: " + b"[" * 100_000, "nests over"),
         (b"seed: &a [*a]", "nests over"),
         (BOMB.encode(), "20,000 values"),
+        (CHAIN.encode(), "16 interpolations"),
+        (b"a: &a ${b}${b}\nc: [" + b"*a, " * 9 + b"]", "16 interpolations"),
         (b"#" * 300_000, "over 256 KiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

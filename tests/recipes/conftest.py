@@ -38,6 +38,12 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
 
 
+@pytest.fixture
+def offline(monkeypatch):
+    """A dry run then asks the hub for no tokenizer."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def one_thread():
     """Models this small only wait for a second thread."""

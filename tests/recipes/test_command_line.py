@@ -10,7 +10,9 @@ import sys
 import pytest
 import wandb
 import yaml
+from transformers import AutoTokenizer
 
+from recipes.tokenizer import byte_tokenizer
 from tests.recipes.conftest import save_model
 from tests.recipes.runs import ROOT, run
 
@@ -45,9 +47,39 @@ def test_a_sweep_gives_each_job_a_folder(tmp_path, base):
         ("nproc=8 backend=ddp", "119.7 GiB per rank"),
     ],
 )
+@pytest.mark.usefixtures("offline")
 def test_a_dry_run_needs_no_weights(tmp_path, arguments, state):
     assert state in run(None, f"--config-name llama3_1_8b dry_run=true {arguments}").output
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("arguments", ["max_steps=1", "dry_run=true"])
+def test_one_example_is_shown_with_its_targets(base, arguments):
+    shown = "count.jsonl:1, with its targets between « and »:\n  <|start|>Count to 1\n  «1<|end|>»"
+    assert shown in run(None, f"{base} {arguments}").output
+
+
+def test_a_dry_run_refuses_bad_data_and_goes_on_without_any(tmp_path, base):
+    arguments = f"{base} dry_run=true dataset.path=a.jsonl"
+    done = run(None, arguments)
+    assert "bytes per parameter" in done.output and "a.jsonl: there is no such file" in done.output
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"question": "b"}')
+    assert run(None, arguments).error.startswith("a.jsonl:2: ")
+
+
+@pytest.mark.parametrize("source", ["chat.jinja", "chat.json", "other"])
+def test_a_chat_template_is_trained_with_and_exported(tmp_path, base, source):
+    template = (
+        "{% for m in messages %}{{ m.content }}\n{{ 'A:' if m.role == 'user' else eos_token }}{% endfor %}"
+    )
+    (tmp_path / "chat.jinja").write_text(template, "utf-16", newline="\r\n")
+    (tmp_path / "chat.json").write_text(json.dumps({"chat_template": template}))
+    other = byte_tokenizer()
+    other.chat_template = template
+    other.save_pretrained(tmp_path / "other")
+    done = run(tmp_path / "out", f"{base} max_steps=1 dataset.chat_template={source}")
+    assert "Count to 1\n  A:«1\n  <|end|>»" in done.output
+    assert AutoTokenizer.from_pretrained(tmp_path / "out" / "model").chat_template == template
 
 
 MISTAKES = {
@@ -66,6 +98,9 @@ MISTAKES = {
     "replicas=2": "shards nothing",
     "dataset.path=absent.jsonl": "absent.jsonl: there is no such file",
     "dataset.columns.prompt=q": "count.jsonl:1: dataset.columns.prompt is 'q'",
+    "dataset.encoding=polish": "dataset.encoding is 'polish'",
+    "dataset.chat_template=absent.jinja": "no such file",
+    "dataset.chat_template=.": "nor a model that loads",
     "max_seq_len=4": "count.jsonl:1: no example has a target",
     "model.name=./absent": "no such folder",
     "model.name=.": "no config.json",

@@ -22,6 +22,7 @@ def commands(block):
 @pytest.mark.parametrize(
     "block", blocks("recipes.md", "sh") + blocks("multi-node.md", "sh"), ids=lambda _: "block"
 )
+@pytest.mark.usefixtures("offline")
 def test_commands(tmp_path, data, block):
     shutil.copy(data, tmp_path / "train.jsonl")
     assert commands(block)

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import re
+import warnings
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -33,9 +34,9 @@ def table(delimiter=",", header=("question", "answer"), rows=PAIRS, **options):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, **columns):
+    def read(name, content, encoding=None, **columns):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [e.text or e.messages for e in read_file(str(tmp_path / name), Columns(**columns))]
+        return [e.text or e.messages for e in read_file(str(tmp_path / name), Columns(**columns), encoding)]
 
     return read
 
@@ -49,6 +50,19 @@ FORMS = {
     "sharegpt.jsonl": lines(
         {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]} for q, a in PAIRS
     ),
+    "parts.jsonl": lines(
+        {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]}
+        for turns in CONVERSATIONS
+    ),
+    "llama-factory-parts.jsonl": lines(
+        {"messages": [turn | {"content": [{"type": "text", "value": turn["content"]}]} for turn in turns]}
+        for turns in CONVERSATIONS
+    ),
+    "prompt-parts.jsonl": lines({"prompt": [{"type": "text", "text": q}], "completion": a} for q, a in PAIRS),
+    "null-messages.jsonl": lines({"messages": None, "prompt": q, "completion": a} for q, a in PAIRS),
+    "good-labels.jsonl": lines({"prompt": q, "completion": a, "label": True} for q, a in PAIRS),
+    "also-preferences.jsonl": lines({"messages": t, "chosen": t, "rejected": "No."} for t in CONVERSATIONS),
+    "empty-messages.csv": table(header=("messages", "question", "answer"), rows=[("", *p) for p in PAIRS]),
     "names.jsonl": lines({" Question": q, "ANSWER ": a} for q, a in PAIRS),
     "blank-lines.jsonl": "\n \n" + lines(RECORDS).replace("}\n", "}\n\n"),
     "joined.jsonl": lines(RECORDS[:1]) + "\ufeff" + lines(RECORDS[1:]),
@@ -74,12 +88,15 @@ SAVINGS = {
     "mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-16-le without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "no last newline": lambda text: text.removesuffix("\n").encode(),
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*read as UTF-16")
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_and_saving_gives_the_same_examples(read, name):
     for saving, save in SAVINGS.items():
@@ -94,7 +111,11 @@ TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), mi
 @given(st.lists(st.tuples(TEXT, TEXT | st.text('",;\t\n a', min_size=1).filter(str.strip)), min_size=1))
 def test_any_text_survives_a_table(read, pairs):
     for mark in ",;\t":
-        found = read("any.csv", table(mark, rows=pairs))
+        try:
+            found = read("any.csv", table(mark, rows=pairs))
+        except RecipeError as error:
+            assert mark == "\t" and "could be a row" in str(error)
+            continue
         assert [tuple(turn["content"] for turn in turns) for turns in found] == pairs
 
 
@@ -142,6 +163,55 @@ def test_a_spreadsheets_code_page_is_read_with_a_warning(read):
         assert read("a.csv", table().encode("cp1252")) == CONVERSATIONS
 
 
+def test_another_code_page_is_named_with_dataset_encoding(read):
+    for words in (("Który to dzień?", "Środa, proszę."), ("Zażółć gęślą", "jaźń")):
+        content = table(rows=[words]).encode("cp1250")
+        with warnings.catch_warnings(action="error"), pytest.raises((UserWarning, RecipeError)) as told:
+            read("a.csv", content)
+        assert re.search("a.csv:2: .*dataset.encoding", str(told.value))
+        assert tuple(turn["content"] for turn in read("a.csv", content, "cp1250")[0]) == words
+
+
+@pytest.mark.filterwarnings("ignore:.*is read as")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("shift", range(4))
+def test_the_encoding_is_found_whatever_the_sample_cuts_through(read, encoding, shift):
+    late = ["plain"] * 15_000 + ["x" * shift + "café"]
+    assert read("a.txt", "\n".join(late).encode(encoding)) == late
+    if encoding != "cp1252":
+        dense = ["x" * shift + "日本語😀" * 9_000, "Шлюз"]
+        assert read("a.txt", "\n".join(dense).encode(encoding)) == dense
+
+
+def test_utf8_is_never_taken_for_a_code_page(read):
+    with warnings.catch_warnings(action="error"):
+        assert read("a.csv", "question,answer\nШлюз,дюйм\n")[0][1]["content"] == "дюйм"
+
+
+def test_prose_that_holds_a_headers_words_loses_no_line(read):
+    prose = ["The game has two parts.", "Question, Answer", "First, one asks.", "Then the other replies."]
+    assert read("a.txt", "\n".join(prose)) == prose
+    with pytest.warns(UserWarning, match="a.txt:2: .*lines above it are passed over"):
+        assert read("a.txt", "A title\n" + table()) == CONVERSATIONS
+
+
+def test_a_quote_that_joins_the_lines_of_one_column_is_told_of(read):
+    with pytest.warns(UserWarning, match="a.tsv:2: a quote here joins"):
+        assert read("a.tsv", 'text\n"One, two\nthree"\nfour, five\n') == ["One, two\nthree", "four, five"]
+
+
+def test_rows_of_several_forms_share_one_table(read):
+    empty = dict.fromkeys(("messages", "prompt", "completion", "text"))
+    rows = [{"messages": CONVERSATIONS[1]}, {"prompt": "2 + 2", "completion": "4"}, {"text": "Raw"}, {}]
+    assert read("a.jsonl", lines(empty | row for row in rows)) == [*[CONVERSATIONS[1]] * 2, "Raw", []]
+
+
+def test_the_chosen_replies_of_preference_data_can_be_named(read):
+    rows = [{"prompt": q, "chosen": a, "rejected": "No."} for q, a in PAIRS]
+    assert read("a.jsonl", lines(rows), completion="chosen") == CONVERSATIONS
+
+
+DEEP = "[" * (MAX_NESTING + 1) + "]" * (MAX_NESTING + 1)
 GOOD = lines(RECORDS[:1])
 BROKEN = [
     ("a.jsonl", GOOD + '\n{"question": "cut', 3, "not valid JSON"),
@@ -167,6 +237,26 @@ BROKEN = [
     ("a.csv", "A title\nquestion,reply\na,b\n", 2, 'beside "question", "reply"'),
     ("a.csv", "question,answer,Answer\na,b,c\n", 1, "could each be the completion"),
     ("a.csv", "question,answer\nШлюз,дюйм\n".encode("cp1251"), 2, "not UTF-8"),
+    ("a.csv", "question,answer\ncafé,".encode() + b"caf\xe9\n", 2, "not UTF-8"),
+    ("a.txt", "Some text, and then\nthe zero \0 in it\n", 2, "NUL"),
+    ("a.csv", f"messages\n{DEEP}\n", 2, "nests over"),
+    ("a.csv", f"messages\n{'[' * 100_000}\n", 2, "nests over"),
+    ("a.tsv", 'question\tanswer\nSize?\t"Tall\nWidth?\t12"\n', 2, "joins the next lines"),
+    ("a.txt", "Two parts.\nQuestion, Answer\nFirst, one asks.\n", 2, "like prose"),
+    ("a.jsonl", GOOD + '{"prompt": "a", "completion": "b", "label": false}', 2, "trl's KTOTrainer"),
+    ("a.csv", "prompt,completion,label\na,b,TRUE\na,c,FALSE\n", 3, "trl's KTOTrainer"),
+    ("a.jsonl", '{"prompt": "a", "chosen": "b", "rejected": "c"}', 1, "trl's DPOTrainer"),
+    ("a.csv", "prompt,chosen,rejected\na,b,c\n", 1, "trl's DPOTrainer"),
+    ("a.jsonl", '{"input": {}, "preferred_output": [1], "non_preferred_output": [2]}', 1, "trl's DPOTrainer"),
+    (
+        "a.jsonl",
+        lines([{"conversations": CONVERSATIONS[0] + CONVERSATIONS[1][:1], "chosen": "b", "rejected": "c"}]),
+        1,
+        "trl's DPOTrainer",
+    ),
+    ("a.jsonl", '{"prompt": "a", "completions": ["b"], "labels": [true]}', 1, "with trl"),
+    ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', 1, 'type "image"'),
+    ("a.jsonl", '{"messages": [{"role": "assistant", "body": "a"}]}', 1, "Write each turn"),
     ("a.xlsx", b"PK\3\4\0\0", 1, "as CSV"),
     ("a.xml", "<a/>", 1, "no known format"),
 ]

@@ -78,7 +78,7 @@ def check_against_own_loss(model, collate):
     reference = copy.deepcopy(model).to(collate.world.device)
     wrapped, loss, chunked = prepared(model, collate)
     batch = collate([[tokens] for tokens in sequences(20, 11)])
-    ours, theirs = loss(wrapped, batch), reference(**batch.inputs).loss
+    ours, theirs = loss(wrapped, batch), reference(**batch.inputs, attention_mask=batch.attention_mask).loss
     torch.testing.assert_close(ours, theirs)
     ours.backward()
     theirs.backward()
@@ -97,6 +97,37 @@ def test_a_model_that_does_more_to_its_logits_keeps_its_plain_loss(collate):
     model = build("llama")
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.clamp(min=-1))
     assert not check_against_own_loss(model, collate)
+
+
+def test_a_loss_on_the_logits_is_not_lost_beside_the_routers(collate):
+    model = build("mixtral", **CHUNKED["mixtral"])
+
+    def add_z_loss(_, __, output):
+        output.loss = output.loss + output.logits.logsumexp(-1).square().mean() / 10
+
+    model.register_forward_hook(add_z_loss)
+    assert not check_against_own_loss(model, collate)
+
+
+def test_only_a_model_that_needs_the_mask_gets_it(collate):
+    masks = []
+    for kind in ("llama", "mixtral"):
+        model = build(kind, **CHUNKED[kind])
+        model.model.register_forward_pre_hook(
+            lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True
+        )
+        wrapped, loss, _ = prepared(model, collate)
+        loss(wrapped, collate([[tokens] for tokens in sequences(5, 3)]))
+        assert (masks[-1] is not None) == (kind == "mixtral")
+
+
+def test_a_decoder_that_does_not_shift_its_labels_still_learns_the_next_token(collate):
+    model = build("bart", decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=32, init_std=0.2)
+    wrapped, loss, _ = prepared(model, collate)
+    batch = collate([[tokens] for tokens in sequences(20, 11)])
+    logits = wrapped(input_ids=batch.inputs["input_ids"]).logits[:, :-1]
+    expected = F.cross_entropy(logits.flatten(0, 1), batch.inputs["labels"][:, 1:].flatten())
+    torch.testing.assert_close(loss(wrapped, batch), expected)
 
 
 def test_the_whole_logits_never_exist(collate):
@@ -133,6 +164,29 @@ def test_slicing_costs_no_precision_in_16_bits(dtype, scale):
     )
     for truth, theirs, mine in zip(exact, plain, ours, strict=True):
         assert (mine - truth).norm() < 1.5 * (theirs - truth).norm()
+
+
+def test_slices_are_added_up_before_any_rounding():
+    # Rows of a head share a large part, which cancels in the gradient: it is the same for every token.
+    torch.manual_seed(0)
+    hidden = (torch.randn(64, 32) / 8).bfloat16().requires_grad_()
+    weight = (torch.randn(VOCABULARY, 32) / 4 + 4).bfloat16()
+    targets = torch.randint(VOCABULARY, (64,))
+    losses = cross_entropy.cross_entropy(hidden, weight, None, targets, cross_entropy.Squash())
+    (ours,) = torch.autograd.grad(losses.sum(), hidden)
+    (plain,) = torch.autograd.grad(
+        F.cross_entropy((hidden @ weight.T).float(), targets, reduction="sum"), hidden
+    )
+    assert (ours != plain).float().mean() < 0.05
+
+
+def test_packed_experts_are_balanced_over_real_tokens_alone(collate):
+    model, (a, b, c) = build("mixtral", **CHUNKED["mixtral"]), sequences(9, 14, 6)
+    reference = copy.deepcopy(model).to(collate.world.device)
+    wrapped, loss, _ = prepared(model, collate)
+    apart = collate([[a], [b], [c]])
+    theirs = reference(**apart.inputs, attention_mask=apart.attention_mask).loss
+    torch.testing.assert_close(loss(wrapped, collate([[a, b], [c]])), theirs)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

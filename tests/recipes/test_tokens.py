@@ -35,7 +35,7 @@ def encoder(template=None, tokenizer=None):
 
 
 def targets(encode, example):
-    (tokens,) = encode([example])
+    ((tokens, _),) = encode([example])
     return encode.tokenizer.decode(tokens.ids[tokens.is_target])
 
 
@@ -52,7 +52,7 @@ def test_one_start_token_and_an_end_token_that_is_not_padding(template):
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=words, bos_token="<s>", eos_token="</s>", pad_token="</s>"
     )
-    short, long = encoder(template, tokenizer)([chat("ask", "say"), chat("ask ask ask", "say")])
+    (short, _), (long, _) = encoder(template, tokenizer)([chat("ask", "say"), chat("ask ask ask", "say")])
     batch = Collator(tokenizer.pad_token_id, World(CPU), 2)([[short], [long]])
     assert batch.inputs["input_ids"][0].tolist() == [1, 5, 6, 2, 2, 2]
     assert batch.inputs["labels"][0].tolist() == [-100, -100, 6, 2, -100, -100]
@@ -103,7 +103,7 @@ def test_rows_that_are_cut_or_dropped_are_counted():
     assert "1 dropped with no target left at max_seq_len=16; the first is a:1" in report
     assert "1 truncated at max_seq_len=16; the first is a:3" in report
     assert "1 dropped for an empty prompt or reply; the first is a:4" in report
-    with pytest.raises(RecipeError, match="a:1: no example has a target.*Raise max_seq_len"):
+    with pytest.raises(RecipeError, match="a:1: no example has a target.*max_seq_len=16. Raise max_seq_len"):
         Corpus("a", examples[:1], encoder(), 16)
 
 
@@ -143,3 +143,19 @@ def test_ranks_share_all_rows_once_in_as_many_forwards(count, ranks, batch_size)
     )
     assert sum(batch.weight for batch in counted) == count_targets(rows)
     assert max(len(batch.inputs["input_ids"]) for batch in counted) <= batch_size
+
+
+def test_an_accelerator_gets_few_widths_and_none_past_the_models_last_position():
+    collate = Collator(0, World(torch.device("meta")), 1, max_width=200)
+    rows = [[Tokens(np.ones(length, int), np.arange(length) > 0)] for length in range(2, 201)]
+    assert {collate([row]).inputs["input_ids"].shape[1] for row in rows} == {64, 128, 192, 200}
+    assert Collator(0, World(CPU), 1, max_width=200)([rows[0]]).inputs["input_ids"].shape == (1, 2)
+
+
+def test_the_preview_is_short_and_cannot_command_a_terminal():
+    example = chat("\x1b[2J" + "q" * 5000, "one", *["more", "again"] * 20, "last", "word")
+    encode = encoder()
+    preview = Corpus("a", [Example("a:0"), example], encode, 10_000).preview(encode.tokenizer)
+    assert preview.startswith("a:1, with its targets between « and »:\n  <|start|>\\x1b[2Jqqq")
+    assert "«one<|end|>»more\n  «again<|end|>»" in preview and preview.endswith("last\n  «word<|end|>»")
+    assert len(preview) < 800
