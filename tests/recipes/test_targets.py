@@ -6,6 +6,7 @@ import datasets
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import AddedToken
 
 from recipes.config import Columns, ModelConfig
 from recipes.data.corpus import Corpus
@@ -169,7 +170,10 @@ def test_a_records_own_variables_reach_the_template():
     assert text.endswith("<think>\n\n</think>\n\n«b<|im_end|>»")
 
 
-MARKED = "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}"
+MARKED = (
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}"
+    "{% else %}{{ m.content }}{% endif %}"
+)
 
 
 @pytest.mark.parametrize(
@@ -217,8 +221,6 @@ def test_a_developer_is_the_system_where_the_template_knows_none():
 
 
 def test_a_stop_token_that_the_tokenizer_swallows_space_with():
-    from tokenizers import AddedToken
-
     tokenizer = tokenizer_for("")
     tokenizer.add_tokens([AddedToken("<eot>", rstrip=True, special=True), "<user>", "<assistant>"])
     tokenizer.chat_template = template("{{ m.content }}<eot>\n")
