@@ -13,7 +13,7 @@ import precisionwrap as pw
 from precisionwrap.cli import main
 from precisionwrap.diagnostics import trace
 from precisionwrap.policy.sources import preset_names
-from tests.diagnostics.processes import python, torchrun
+from tests.diagnostics.processes import free_port, python, torchrun
 
 LOOP = """
 import os, sys, torch
@@ -88,6 +88,16 @@ def test_ranks_that_a_script_spawns_are_watched_and_stopped_together(
     assert (
         "No findings in 10 steps of train.py (ddp, 2 ranks" in printed.out and "Traceback" not in printed.err
     )
+
+
+def test_the_report_is_titled_with_the_script_and_not_its_launcher(
+    tmp_path: Path, capfd: pytest.CaptureFixture
+) -> None:
+    launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    assert main(["doctor", "--out", str(tmp_path), *launcher, script(tmp_path, "train(2)")]) == 0
+    assert "No findings in 2 steps of train.py" in capfd.readouterr().out
+    assert "<title>Doctor: train.py</title>" in (tmp_path / "report.html").read_text()
+    assert trace.load(tmp_path).setup["script"] == "train.py"
 
 
 def test_under_torchrun_one_ranks_error_is_shown_and_none_hangs(tmp_path: Path) -> None:

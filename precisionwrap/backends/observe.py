@@ -4,8 +4,9 @@ Everything here only reads, and nothing communicates, so no rank can be left wai
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ SCALERS = (torch.amp.GradScaler, ShardedGradScaler)
 SHARDED_CLIP = (FullyShardedDataParallel, "clip_grad_norm_")
 
 _WRAPPERS = {FullyShardedDataParallel: "fsdp1", FSDPModule: "fsdp2", DistributedDataParallel: "ddp"}
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _COMPRESSION = {"fp16_compress": torch.float16, "bf16_compress": torch.bfloat16}
 
 
@@ -115,13 +117,21 @@ def sums_in_compute_dtype(root: nn.Module) -> bool:
     return isinstance(root, FullyShardedDataParallel) and not root._sync_gradients
 
 
-def matmul_dtype() -> torch.dtype:
-    """The format whose mantissa a float32 matmul keeps: TF32 has float16's."""
-    reduced = torch.cuda.is_initialized() and "tf32" in (
-        torch.backends.cuda.matmul.fp32_precision,
-        torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
-    )
-    return torch.float16 if reduced else torch.float32
+def matmul_dtype(device: torch.device, modules: Iterable[nn.Module]) -> torch.dtype:
+    """The format whose mantissa these modules' float32 products keep: TF32 has float16's.
+
+    cuDNN uses TF32 unless told not to, but only in convolutions and recurrent layers.
+    """
+    if device.type != "cuda":
+        return torch.float32
+    cudnn: Any = torch.backends.cudnn
+    settings = {torch.backends.cuda.matmul.fp32_precision}
+    for module in modules if cudnn.enabled else ():
+        if isinstance(module, _CONVOLUTIONS):
+            settings.add(cudnn.conv.fp32_precision)
+        elif isinstance(module, nn.RNNBase):
+            settings.add(cudnn.rnn.fp32_precision)
+    return torch.float16 if "tf32" in settings else torch.float32
 
 
 def is_capturing() -> bool:

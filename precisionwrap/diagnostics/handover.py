@@ -10,6 +10,8 @@ from pathlib import Path
 _VARIABLE = "PRECISIONWRAP_DOCTOR"
 # How long a rank waits for the others, which may have crashed or may not share its disk.
 PATIENCE = 60.0
+# How many more steps a script may take, unwatched, while one of its optimizers has yet to step.
+OVERTIME = 100
 
 
 @dataclass(frozen=True)

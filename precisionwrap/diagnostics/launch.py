@@ -57,7 +57,7 @@ def doctor(command: list[str], out: Path, steps: int, deterministic: bool) -> in
         if all(watch.flag(other, "ended").exists() for other in range(world)):
             shutil.rmtree(folder)
         # The script's arguments are left out of what is stored: they may hold secrets or training text.
-        name = command[1] if command[0] == "-m" else Path(command[0]).name
+        name = run.script or (command[1] if command[0] == "-m" else Path(command[0]).name)
         return report(run, out, name, deterministic, problems)
 
 

@@ -4,7 +4,7 @@ import base64
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,10 @@ from numpy.typing import NDArray
 Array = NDArray[np.floating]
 # Of each tensor. Stored traces are compared sample by sample, so changing this needs a new trace version.
 SAMPLES = 128
+
+Framework = Literal["loop", "trainer", "lightning", "recipe"]  # who owns the training loop
+# nearest: torch's own arithmetic. unbiased: a policy says so, which is then tested. unknown: neither.
+Rounding = Literal["nearest", "unbiased", "unknown"]
 
 
 @dataclass
@@ -29,7 +33,6 @@ class Spec:
     per_rank: bool
     in_model: bool  # if not, only an optimizer holds it
     norm_layer: bool
-    unbiased: bool  # a policy rounds its updates without bias
 
 
 @dataclass
@@ -43,7 +46,7 @@ class Sample:
     summed_in: str | None = None  # the dtype in which micro-batches add up
     strides: list[list[int]] | None = None  # the weight's and the gradient's, if they differ
     lr: float | None = None  # None: this optimizer does not hold the tensor
-    intended: Array | None = None  # the update before rounding, as far as the optimizer's state tells
+    rounding: Rounding | None = None
     moment: Array | None = None  # Adam's second moment, if it is held in 16 bits
     moment_dtype: str | None = None
     beta2: float | None = None
@@ -51,11 +54,38 @@ class Sample:
 
 @dataclass
 class Clip:
-    """A call of one of torch's clipping functions."""
+    """A call of one of torch's clipping functions, or a clamp that shows in the gradients."""
 
-    max_norm: float
-    norm: float | None  # None: a function that takes in all ranks by construction
+    limit: float
+    norm: float | None  # None: there is none, or the function takes in all ranks by construction
     scale: float  # what the gradients were divided by only afterwards
+    by_value: bool = False  # the limit is on each element, and not on the norm
+
+
+@dataclass(eq=False)
+class Gather:
+    """A tensor that came from an all-gather with no backward, and went into the loss."""
+
+    site: str
+    ranks: int  # that took part
+    restored: bool = False  # the script joined it to a tensor that has a gradient, such as its own slice
+    gradient: Array | None = None  # of the joined tensor: the norms of some columns
+    factors: list[float] = field(default_factory=list)  # the numbers by which the loss was multiplied
+
+
+@dataclass
+class Average:
+    """What one step did to the sampled elements of one weight's 16-bit moving average."""
+
+    name: str
+    dtype: str
+    rate: float  # one minus the decay, as the elements with the finest spacing show it
+    behind: int  # elements that differed from the weight
+    stuck: int  # those of them that did not move
+    moved: float  # the distance that they went towards the weight
+    due: float  # the distance that the rate asks for
+    jumps: int  # elements that moved, though far less than a spacing was due
+    jumps_due: float  # how many unbiased rounding would have moved, on average
 
 
 @dataclass
@@ -75,7 +105,9 @@ class Record:
     rank: int
     world: int
     setup: dict[str, str] = field(default_factory=dict)
-    known_optimizer: bool = False  # torch's or ours, so that how it rounds need not be measured
+    script: str | None = None
+    framework: Framework = "loop"
+    optimizer: int = 0  # numbered in the order of their first steps
     orphans: int = 0  # tensors that the optimizer holds, with no gradient and in no model
     specs: dict[str, Spec] = field(default_factory=dict)  # each tensor's once, when first seen
     samples: dict[str, Sample] = field(default_factory=dict)
@@ -90,8 +122,21 @@ class Record:
     origin: Origin | None = None
     buffers: dict[str, str] = field(default_factory=dict)  # the 16-bit ones, and their dtypes
     statistics: dict[str, str] = field(default_factory=dict)  # norm layers that take theirs in 16 bits
-    gathers: list[str] = field(default_factory=list)  # call sites that cut the gradient
+    gathers: list[Gather] = field(default_factory=list)
     sums: dict[str, str] = field(default_factory=dict)  # call sites of 16-bit all-reduces, and dtypes
+    tally: list[float] | None = None  # the fields of `optim.lost.Tally`, where rounding had to be measured
+    keeps_remainders: bool = False  # the optimizer's state holds what rounding took off the weights
+    averages: list[Average] = field(default_factory=list)
+    fp16_gradients: dict[str, float] = field(default_factory=dict)  # by module, the size of non-zero elements
+
+
+@dataclass
+class Idle:
+    """An optimizer that took no step while the others were watched, and that the doctor waited for."""
+
+    rank: int
+    tensors: list[str]
+    first_step: int | None = None  # how many steps the others had taken when it did
 
 
 @dataclass
@@ -102,7 +147,8 @@ class Failure:
     traceback: str
 
 
-_TYPES = {cls.__name__: cls for cls in (Spec, Sample, Clip, Origin, Record, Failure)}
+Entry = Record | Idle | Failure
+_TYPES = {cls.__name__: cls for cls in (Spec, Sample, Clip, Gather, Average, Origin, Record, Idle, Failure)}
 
 
 def pack(values: Array) -> str:
@@ -113,13 +159,13 @@ def unpack(text: str) -> Array:
     return np.frombuffer(base64.b64decode(text, validate=True), "<f4").astype(np.float64)
 
 
-def append(path: Path, entry: Record | Failure) -> None:
+def append(path: Path, entry: Entry) -> None:
     """Add a line at once, so that a crash or a kill loses no finished step."""
     with path.open("a", encoding="ascii") as log:
         log.write(json.dumps(entry, default=_encode, check_circular=False) + "\n")
 
 
-def read(path: Path) -> list[Record | Failure]:
+def read(path: Path) -> list[Entry]:
     with path.open(encoding="ascii") as log:
         return [json.loads(line, object_hook=_decode) for line in log if line.endswith("\n")]
 

@@ -8,9 +8,19 @@ from typing import Any
 import numpy as np
 
 from precisionwrap.diagnostics import records
-from precisionwrap.diagnostics.records import Array, Failure, Record, Sample, Spec
+from precisionwrap.diagnostics.records import (
+    Array,
+    Entry,
+    Failure,
+    Framework,
+    Idle,
+    Record,
+    Rounding,
+    Sample,
+    Spec,
+)
 
-_SERIES = ("before", "after", "grad", "intended", "moment")
+_SERIES = ("before", "after", "grad", "moment")
 
 
 class DoctorError(ValueError):
@@ -25,14 +35,14 @@ class Series:
     before: Array
     after: Array
     grad: Array
-    intended: Array
     moment: Array
     grad_norm: Array
     lr: Array
     gap: Array  # at each step, the widest difference between two ranks' copies of an element
     starts_apart: bool = False
     grads_apart: bool = False
-    known_optimizer: bool = False
+    optimizer: int = 0  # the number of the one that holds it
+    rounding: Rounding | None = None
     seen: list[Sample] = field(default_factory=list)
 
     @property
@@ -41,14 +51,17 @@ class Series:
 
 
 class Run:
-    def __init__(self, entries: Iterable[Record | Failure]) -> None:
+    def __init__(self, entries: Iterable[Entry]) -> None:
         entries = list(entries)
         self.failures = [entry for entry in entries if isinstance(entry, Failure)]
+        self.idle = [entry for entry in entries if isinstance(entry, Idle)]
         self.records = sorted((e for e in entries if isinstance(e, Record)), key=lambda r: (r.step, r.rank))
         self.ranks = sorted({record.rank for record in self.records})
         self.world = max((record.world for record in self.records), default=1)
         self.steps = max((record.step for record in self.records if record.samples), default=0)
         self.setup = next((record.setup for record in self.records if record.setup), {})
+        self.script = next((record.script for record in self.records if record.script), None)
+        self.framework: Framework = self.records[0].framework if self.records else "loop"
         self.tensors: dict[str, Series] = {}
         with np.errstate(all="ignore"):
             self._join()
@@ -114,7 +127,11 @@ class Run:
             series.starts_apart |= step == 1 and gaps["before"] > 0
             series.grads_apart |= step == 1 and gaps["grad"] > 0
             if sample.lr is not None:
-                series.lr[row], series.known_optimizer = sample.lr, record.known_optimizer
+                series.lr[row], series.optimizer, series.rounding = (
+                    sample.lr,
+                    record.optimizer,
+                    sample.rounding,
+                )
             # Each piece counts once, however many ranks hold it. An inf on any of them always counts.
             piece = (name, step, *spec.offset)
             if sample.grad is not None and (piece not in counted or not np.isfinite(sample.grad_norm)):

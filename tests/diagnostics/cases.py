@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import precisionwrap as pw
 from tests.diagnostics.loops import HandNorm, Net, adamw, clip_by_hand, cross_entropy, train
@@ -171,13 +171,38 @@ def scaled_clip_by_hand(planted: bool) -> nn.Module:
     return scaled(lambda model: clip_by_hand(model, 0.5), unscale=not planted)
 
 
+@case("clip-before-unscale", says="a value of 1 while they are 1024 times")
+def clip_by_value(planted: bool) -> nn.Module:
+    return scaled(lambda model: nn.utils.clip_grad_value_(model.parameters(), 1.0), unscale=not planted)
+
+
+@case("clip-before-unscale", says="a value of 0.02 ")
+def clip_by_value_that_was_imported_early(planted: bool) -> nn.Module:
+    limit = 0.02 if planted else 0.02 * 1024
+    return scaled(lambda model: clip_grad_value_(model.parameters(), limit), unscale=False, fused=True)
+
+
+@case("clip-before-unscale", says="a value of 1 ")
+def clamp_in_a_hook(planted: bool) -> nn.Module:
+    model, limit = Net(), 1.0 if planted else 1024.0
+    for p in model.parameters():
+        p.register_hook(lambda grad: grad.clamp(-limit, limit))
+    return train(model, autocast=torch.float16, scaler=torch.amp.GradScaler(DEVICE.type, init_scale=1024))
+
+
 @case("clip-before-unscale", says="128 times")
 def loss_scale_by_hand(planted: bool) -> nn.Module:
+    return scaled_by_hand(lambda params: clip_grad_norm_(params, 1), planted)
+
+
+@case("clip-before-unscale", says="a value of 1 while they are 128 times")
+def clip_by_value_under_a_scale_by_hand(planted: bool) -> nn.Module:
+    return scaled_by_hand(lambda params: nn.utils.clip_grad_value_(params, 1), planted)
+
+
+def scaled_by_hand(clip: Callable, planted: bool) -> nn.Module:
     model = Net()
-    turns = [
-        lambda: [p.grad.div_(128) for p in model.parameters()],
-        lambda: clip_grad_norm_(model.parameters(), 1),
-    ]
+    turns = [lambda: [p.grad.div_(128) for p in model.parameters()], lambda: clip(model.parameters())]
     return train(
         model,
         loss_of=lambda output, target: cross_entropy(output, target) * 128,
@@ -238,6 +263,24 @@ def second_optimizer_never_stepped(planted: bool) -> nn.Module:
     others = torch.optim.AdamW([p for p in model.parameters() if all(p is not bias for bias in biases)])
     second = torch.optim.SGD(biases, lr=0.1)
     return train(model, others, before_step=lambda step: planted or (second.step(), second.zero_grad()))
+
+
+def adversarial(every: int | None, steps: int = 30) -> nn.Module:
+    """The critic steps on every batch, and the generator once in `every`."""
+    critic, generator = Net(), nn.Linear(32, 32, device=DEVICE)
+    model, rare = nn.Sequential(generator, critic), adamw(generator)
+
+    def step_generator(step: int) -> None:
+        if every and step % every == 1 and step > 1:
+            rare.step()
+            rare.zero_grad()
+
+    return train(model, adamw(critic), before_step=step_generator, steps=steps)
+
+
+@case("stale-optimizer", "0.weight", "One holds them, but did not step")
+def generator_that_steps_every_25th_batch(planted: bool) -> nn.Module:
+    return adversarial(None if planted else 25)
 
 
 @case("grad-layout", "stem.weight", "not explain a worse loss")

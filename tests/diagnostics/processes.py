@@ -8,11 +8,14 @@ import sys
 from tests.diagnostics.harness import ROOT
 
 
-def torchrun(*arguments: object) -> subprocess.CompletedProcess[str]:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        return probe.getsockname()[1]
+
+
+def torchrun(*arguments: object) -> subprocess.CompletedProcess[str]:
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return python("-m", "torch.distributed.run", "--nproc-per-node=2", *address, *arguments)
 
 

@@ -19,9 +19,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 
 import precisionwrap as pw
+from tests.diagnostics import rounding_cases
 from tests.diagnostics.cases import Case, collector
 from tests.diagnostics.harness import example, watch, watch_and_check_bits
-from tests.diagnostics.loops import Block, Net, adamw, clip_by_hand, cross_entropy, train
+from tests.diagnostics.loops import Block, Net, adamw, batches, clip_by_hand, cross_entropy, train
 from tests.helpers import DEVICE
 
 CASES: dict[str, Case] = {}
@@ -200,6 +201,80 @@ def gather_for_the_loss_against_for_a_metric(planted: bool) -> nn.Module:
     return contrastive(gather)
 
 
+def in_the_list(x: Tensor) -> Tensor:
+    parts = plain_gather(x)
+    parts[dist.get_rank()] = x
+    return torch.cat(parts)
+
+
+def in_front(x: Tensor) -> Tensor:
+    others = [part for rank, part in enumerate(plain_gather(x)) if rank != dist.get_rank()]
+    return torch.cat([x, *others])
+
+
+def in_place(x: Tensor) -> Tensor:
+    whole = x.new_empty(2 * len(x), x.shape[1])
+    dist.all_gather_single(whole, x.detach())
+    whole[dist.get_rank() * len(x) : (dist.get_rank() + 1) * len(x)] = x
+    return whole
+
+
+WAYS_TO_PUT_BACK = {way.__name__: way for way in (in_the_list, in_front, in_place)}
+
+
+def matching(first: Tensor, second: Tensor) -> Tensor:
+    """Each row of `first` must pick out the same row of `second`."""
+    return cross_entropy(first @ second.T, torch.arange(len(first), device=DEVICE))
+
+
+def one_loss(first: Callable, second: Callable, factor: float = 2) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda output, target: matching(first(output.tanh()), second(output.roll(1, 1))) * factor
+
+
+def check_exact(put_back: str) -> None:
+    model, alone, way = DistributedDataParallel(Net()), Net(), WAYS_TO_PUT_BACK[put_back]
+    x, y = next(batches())
+    one_loss(way, way)(model(x), y).backward()
+    one_loss(torch.clone, torch.clone, 1)(alone(torch.cat(plain_gather(x))), y).backward()
+    for got, expected in zip(model.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(got.grad, expected.grad)
+
+
+@case("detached-gather", says="not multiplied by the number of ranks")
+def own_slice_put_back_against_scaled_too(planted: bool) -> nn.Module:
+    loss_of = one_loss(in_the_list, in_the_list, 1 if planted else dist.get_world_size())
+    return train(DistributedDataParallel(Net()), loss_of=loss_of)
+
+
+@case("detached-gather", says="at most its own rank's")
+def one_of_two_slices_put_back(planted: bool) -> nn.Module:
+    second = (lambda x: torch.cat(plain_gather(x))) if planted else in_place
+    return train(DistributedDataParallel(Net()), loss_of=one_loss(in_the_list, second), micro_batches=2)
+
+
+@case("detached-gather", says="at most its own rank's")
+def scaled_loss_of_own_rows_against_all_rows(planted: bool) -> nn.Module:
+    loss_of = one_loss(torch.clone if planted else in_front, in_front)
+    return train(DistributedDataParallel(Net()), loss_of=loss_of, autocast=BF16)
+
+
+@case("lost-updates", "2.weight", "did not move as far as was due")
+def broken_rounding_on_fsdp1(planted: bool) -> nn.Module:
+    return rounding_cases.under("bf16_sr", 0x8000 if planted else None, 2e-6, "fsdp1")
+
+
+@case("stalled-average", "stem.weight")
+def sharded_average(planted: bool) -> nn.Module:
+    model, average = fsdp2(Net()), fsdp2(Net().to(BF16 if planted else FP32).requires_grad_(False))
+
+    @torch.no_grad()
+    def update(step: int) -> None:
+        for own, weight in zip(average.parameters(), model.parameters(), strict=True):
+            own.lerp_(weight.to(own.dtype), 0.001)
+
+    return train(model, before_forward=update)
+
+
 @case("non-finite", "layers.2.fc", "step 2 on rank 1")
 def nan_on_one_rank(planted: bool) -> nn.Module:
     model = fsdp2(Net())
@@ -216,6 +291,12 @@ def under_policy(policy: str, backend: str, fault_at: int | None = None) -> nn.M
     weight = dict(model.named_parameters())["layers.1.fc.weight"]
     optimizer = pw.wrap_optimizer(adamw(model), model)
     return train(model, optimizer, before_step=lambda step: step == fault_at and weight.grad.mul_(1.25))
+
+
+def with_a_reference(shard: Callable[..., nn.Module]) -> nn.Module:
+    """FSDP writes to a frozen model's 16-bit tensors, and frees them. That is no average."""
+    model, reference = shard(Net()), shard(Net().bfloat16().requires_grad_(False))
+    return train(model, before_forward=lambda step: reference(torch.ones(2, 32, device=DEVICE)))
 
 
 def split_by_hand() -> nn.Module:
@@ -235,6 +316,8 @@ RUNS: dict[str, Callable[[], object]] = {
     **PLAIN,
     **{f"{p} {b}": functools.partial(under_policy, p, b) for p in POLICIES for b in BACKENDS},
     "fault at step 5": functools.partial(under_policy, "fp32_master", "fsdp2", 5),
+    "reference fsdp1": functools.partial(with_a_reference, fsdp1),
+    "reference fsdp2": functools.partial(with_a_reference, fsdp2),
     "split by hand": split_by_hand,
     "other_device.py --bad-kernel": functools.partial(example, "other_device.py", "--bad-kernel"),
     **{

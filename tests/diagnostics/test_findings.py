@@ -8,10 +8,11 @@ import pytest
 
 from precisionwrap.diagnostics.checks import caveats
 from precisionwrap.diagnostics.checks.finding import CODES
-from tests.diagnostics import cases, rank_cases
+from tests.diagnostics import cases, rank_cases, rounding_cases
 from tests.diagnostics.harness import ROOT, example, findings, read, watch, watch_and_check_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore::precisionwrap.errors.PrecisionWarning")
+ON_ONE_PROCESS = cases.CASES | rounding_cases.CASES
 twins = pytest.mark.parametrize("planted", [True, False], ids=["planted", "healthy"])
 
 
@@ -24,10 +25,10 @@ def check(case: cases.Case, planted: bool, folder: Path) -> None:
 
 
 @twins
-@pytest.mark.parametrize("name", cases.CASES)
+@pytest.mark.parametrize("name", ON_ONE_PROCESS)
 def test_on_one_process(name: str, planted: bool, tmp_path: Path) -> None:
-    watch_and_check_bits(functools.partial(cases.CASES[name].train, planted), tmp_path)
-    check(cases.CASES[name], planted, tmp_path)
+    watch_and_check_bits(functools.partial(ON_ONE_PROCESS[name].train, planted), tmp_path)
+    check(ON_ONE_PROCESS[name], planted, tmp_path)
 
 
 @twins
@@ -45,7 +46,7 @@ def test_watching_a_policy_changes_no_bit(backend: str, ranks: Callable, tmp_pat
 
 
 def test_every_code_has_a_case_and_is_documented() -> None:
-    assert {case.code for case in (cases.CASES | rank_cases.CASES).values()} == set(CODES)
+    assert {case.code for case in (ON_ONE_PROCESS | rank_cases.CASES).values()} == set(CODES)
     manual = (ROOT / "docs" / "doctor.md").read_text()
     assert [code for code in CODES if f"`{code}`" not in manual] == []
 
@@ -57,9 +58,30 @@ def test_correct_scripts_give_no_finding(name: str, two_ranks: Callable) -> None
     assert findings(two_ranks(name)) == {}
 
 
+@pytest.mark.parametrize("backend", ["fsdp1", "fsdp2"])
+def test_a_sharded_reference_model_is_no_average(backend: str, two_ranks: Callable) -> None:
+    assert findings(two_ranks(f"reference {backend}")) == {}
+
+
 def test_tensors_that_ranks_never_share_are_a_note_and_not_drift(two_ranks: Callable) -> None:
     assert findings(two_ranks("split by hand")) == {}
     assert any("sharded by hand" in note for note in caveats(read(two_ranks("split by hand"))))
+
+
+@pytest.mark.parametrize("put_back", rank_cases.WAYS_TO_PUT_BACK)
+def test_the_gather_that_is_called_clean_gives_the_exact_gradient(put_back: str, ranks: Callable) -> None:
+    ranks(2)(rank_cases.check_exact, put_back)
+
+
+def test_an_optimizer_that_steps_late_is_a_note(tmp_path: Path) -> None:
+    watch(lambda: cases.adversarial(every=25), tmp_path)
+    assert any("first stepped after 25 steps" in note for note in caveats(read(tmp_path)))
+
+
+def test_rounding_that_cannot_be_judged_is_a_note(tmp_path: Path) -> None:
+    watch(lambda: rounding_cases.under("bf16_sr", None, lr=1e-11), tmp_path)
+    assert findings(tmp_path) == {}
+    assert any("whether rounding makes up" in note for note in caveats(read(tmp_path)))
 
 
 def test_a_gather_is_named_by_its_line(two_ranks: Callable) -> None:

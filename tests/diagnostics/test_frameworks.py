@@ -8,6 +8,8 @@ import torch
 
 from precisionwrap.cli import main
 from tests.diagnostics.harness import findings, read, watch
+from tests.diagnostics.loops import Net, adamw, batches, cross_entropy
+from tests.recipes.runs import run
 
 
 def hugging_face_trainer(folder: Path, dtype: torch.dtype) -> None:
@@ -47,6 +49,51 @@ def test_hugging_face_trainer(dtype: torch.dtype, codes: list[str], tmp_path: Pa
     hugging_face_trainer(tmp_path, dtype)
     assert read(tmp_path).steps == 4 and "bert.encoder.layer.1.output.dense.weight" in read(tmp_path).tensors
     assert list(findings(tmp_path)) == codes
+    if codes:
+        finding = findings(tmp_path)["lost-updates"]
+        assert (
+            finding.lines[-1].startswith('pw.wrap_trainer(trainer, "bf16_sr")') and "bf16=True" in finding.fix
+        )
+
+
+def lightning_trainer(folder: Path, **options: object) -> None:
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = Net()
+
+        def training_step(self, batch: tuple) -> torch.Tensor:
+            return cross_entropy(self.net(batch[0]), batch[1])
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return adamw(self, 6e-7)
+
+    quiet = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    trainer = lightning.Trainer(max_steps=4, devices=1, **quiet, **options)
+    watch(lambda: trainer.fit(Module(), batches()), folder)
+
+
+def test_lightning(tmp_path: Path) -> None:
+    lightning_trainer(tmp_path, precision="bf16-true")
+    finding = findings(tmp_path)["lost-updates"]
+    assert 'strategy=PolicyStrategy("bf16_sr")' in finding.lines[-1] and "bf16-mixed" in finding.fix
+
+
+def test_a_recipe_is_given_overrides_that_cure_it(tmp_path: Path) -> None:
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "quince and", "completion": " medlar"}\n' * 16)
+    base = f"model=tiny dataset.path={tmp_path}/rows.jsonl max_steps=2 optimizer.lr=6e-7 grad_accum=2 batch_size=2"
+
+    def doctor(name: str, overrides: str) -> dict:
+        watch(lambda: run(tmp_path / name, f"{base} {overrides}"), tmp_path / f"{name}-logs")
+        return findings(tmp_path / f"{name}-logs")
+
+    found = doctor("pure", "policy=bf16_pure")
+    assert found["lost-updates"].lines == ("+policy=bf16_sr",)
+    assert doctor("cured", " ".join(line for finding in found.values() for line in finding.lines)) == {}
 
 
 def test_peft_and_trl_through_the_command_line(tmp_path: Path) -> None:
@@ -63,4 +110,5 @@ def test_peft_and_trl_through_the_command_line(tmp_path: Path) -> None:
         "base_model.model.model.layers.1.self_attn.q_proj.lora_A.default.weight"
         in found["lost-updates"]["tensors"]
     )
+    assert 'pw.wrap_trainer(trainer, "bf16_sr")' in found["lost-updates"]["policy_fix"]
     assert not any("quince" in path.read_text() for path in tmp_path.glob("*.*"))

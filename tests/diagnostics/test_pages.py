@@ -61,6 +61,7 @@ def test_the_doctors_page(page: Page, tmp_path: Path) -> None:
     assert page.locator("h1").inner_text() == f"2 findings in 6 steps of {HOSTILE}.py"
     card, name = page.locator("#lost-updates"), f"head.{HOSTILE}.weight"
     assert "of updates changed no weight" in card.inner_text() and name not in card.inner_text()
+    assert 'model = pw.wrap_model(model, "bf16_sr")' in card.locator("pre").inner_text().splitlines()[1]
     card.locator("summary").click()
     assert name in card.inner_text()
     bars = page.get_by_role("img", name="Lost updates by layer")

@@ -1,6 +1,7 @@
 """The doctor sees what training does, in every shape of loop, and stays out of its way."""
 
 import functools
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from precisionwrap.backends.observe import Piece
+from precisionwrap.backends.observe import Piece, matmul_dtype
 from precisionwrap.diagnostics import formats
+from precisionwrap.diagnostics.handover import OVERTIME
 from precisionwrap.diagnostics.launch import report
 from precisionwrap.diagnostics.run import Run
 from precisionwrap.diagnostics.watch import sampling
 from precisionwrap.diagnostics.watch.watcher import Watcher
+from tests.diagnostics.cases import adversarial
 from tests.diagnostics.harness import STEPS, bits, findings, read, watch, watch_and_check_bits
 from tests.diagnostics.loops import WIDTH, Net, adamw, batches, cross_entropy, train
 from tests.helpers import DEVICE
@@ -105,7 +108,7 @@ def test_gradients_that_a_closure_makes_inside_the_step(make: type, tmp_path: Pa
 
 
 def test_two_models_that_take_turns_and_a_teacher(tmp_path: Path) -> None:
-    def adversarial() -> None:
+    def in_turns() -> None:
         maker, judge, teacher = nn.Linear(WIDTH, WIDTH, device=DEVICE), Net(), Net(layers=5)
         optimizers, data = [adamw(judge), adamw(maker)], batches()
         for _ in range(3):
@@ -119,10 +122,53 @@ def test_two_models_that_take_turns_and_a_teacher(tmp_path: Path) -> None:
                 cross_entropy(judge(x), target).backward()
                 optimizer.step()
 
-    watch(adversarial, tmp_path)
+    watch(in_turns, tmp_path)
     run = read(tmp_path)
     assert run.steps == 3 and len(run.tensors) == 18 and run.tensors["Linear#2.weight"].held
     assert findings(tmp_path) == {}
+
+
+@pytest.mark.parametrize(("every", "last"), [(2, 4), (25, 25), (None, 3 + OVERTIME + 1)])
+def test_the_script_runs_on_only_while_an_optimizer_has_yet_to_step(
+    every: int | None, last: int, tmp_path: Path
+) -> None:
+    watcher = Watcher(tmp_path, 3, enough=sys.exit)
+    with pytest.raises(SystemExit), watcher:
+        adversarial(every, steps=1000)
+    assert max(watcher.taken.values()) == last and read(tmp_path).steps == 3
+
+
+def test_underflow_in_compiled_code_shows_in_the_weights_gradients(tmp_path: Path) -> None:
+    def faint() -> None:
+        model = torch.compile(Net().half(), backend="eager")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        train(model, optimizer, loss_of=lambda output, target: cross_entropy(output, target) * 1e-5)
+
+    with Watcher(tmp_path, STEPS):
+        faint()
+    assert "layers.1.fc.weight" in findings(tmp_path)["underflow"].tensors
+
+
+@pytest.mark.parametrize(
+    ("device", "layer", "matmul", "expected"),
+    [
+        ("cuda", nn.Linear(1, 1), "ieee", torch.float32),
+        ("cuda", nn.Linear(1, 1), "tf32", torch.float16),
+        ("cuda", nn.Conv2d(1, 1, 1), "ieee", torch.float16),
+        ("cuda", nn.LSTM(1, 1), "ieee", torch.float16),
+        ("cpu", nn.Conv2d(1, 1, 1), "tf32", torch.float32),
+    ],
+)
+def test_tf32_counts_only_in_layers_that_use_it(
+    device: str, layer: nn.Module, matmul: str, expected: torch.dtype
+) -> None:
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"  # torch's default
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, matmul
+    try:
+        assert matmul_dtype(torch.device(device), [layer]) == expected
+    finally:
+        settings.fp32_precision = before
 
 
 def test_unusual_tensors(tmp_path: Path) -> None:

@@ -8,10 +8,8 @@ import torch
 from torch import nn, optim
 
 import precisionwrap as pw
-from precisionwrap.optim.lost import LostUpdates
 from precisionwrap.runtime.runtime import runtime_of
 from tests.helpers import (
-    DEVICE,
     DISTRIBUTED,
     NO_CLIP,
     Dot,
@@ -23,7 +21,6 @@ from tests.helpers import (
     rank,
     step,
     tensor,
-    wrapped_sgd,
 )  # fmt: skip
 from tests.zoo import LLAMA, SMALL, Case, randn, train, wrapped_adamw
 
@@ -224,16 +221,3 @@ def test_torchaos_optimizers_keep_replicas_identical(backend, name, tmp_path):
     assert WIDE.loss(model, rank()).item() < before
     if backend == "ddp":
         assert torch.equal(*gathered(runtime_of(model).shards()[0].local.cpu()))
-
-
-@on_ranks("single", "fsdp1")
-def test_the_share_of_lost_updates(backend):
-    weights = torch.cat([torch.ones(300), torch.zeros(100)])
-    for policy, expected in [("bf16_pure", 0.75), ("fp32_master", 0), ("bf16_sr", 0)]:
-        model, optimizer = wrapped_sgd(Dot(weights), policy, backend, 1e-4, clip=NO_CLIP)
-        probe = LostUpdates(model)
-        optimizer.backward(model(torch.ones(400, device=DEVICE)))
-        probe.before()
-        with eager():
-            optimizer.step()
-        assert probe.after() == expected

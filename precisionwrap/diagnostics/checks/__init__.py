@@ -2,20 +2,23 @@
 
 import numpy as np
 
-from precisionwrap.diagnostics.checks import clipping, dtypes, health, updates
+from precisionwrap.diagnostics.checks import clipping, dtypes, gathers, health, underflow, updates
+from precisionwrap.diagnostics.checks.advice import with_advice
 from precisionwrap.diagnostics.checks.finding import CODES, Finding
-from precisionwrap.diagnostics.names import count
+from precisionwrap.diagnostics.names import count, percent
 from precisionwrap.diagnostics.run import Run
 
 _CHECKS = (
     health.non_finite,
     health.stale_optimizer,
     health.replica_drift,
-    health.detached_gather,
     health.grad_layout,
+    gathers.detached_gather,
+    underflow.underflow,
     clipping.clip_before_unscale,
     clipping.local_clip,
     updates.lost_updates,
+    updates.stalled_average,
     updates.stalled_compute_weights,
     dtypes.low_precision_sum,
     dtypes.low_precision_buffer,
@@ -27,7 +30,7 @@ def diagnose(run: Run) -> list[Finding]:
     """The findings, most harmful first."""
     with np.errstate(all="ignore"):
         findings = [finding for check in _CHECKS if (finding := check(run))]
-    return sorted(findings, key=lambda finding: list(CODES).index(finding.code))
+    return with_advice(sorted(findings, key=lambda finding: list(CODES).index(finding.code)), run)
 
 
 def caveats(run: Run) -> list[str]:
@@ -37,6 +40,16 @@ def caveats(run: Run) -> list[str]:
         notes.append(
             f"Scaled gradients overflowed in {len(overflows)} of {count(run.steps, 'step')}. That is how a "
             "dynamic loss scale finds its level, but those steps show nothing of the update."
+        )
+    if share := updates.unclear_rounding(run):
+        notes.append(
+            f"{percent(share)} of updates changed no weight, and too few were due to for the doctor to tell "
+            "whether rounding makes up for that. More --steps may show it."
+        )
+    if late := health.stepped_late(run):
+        notes.append(
+            f"The optimizer of {count(len(late), 'tensor')}, such as {next(iter(late))}, first stepped after "
+            f"{count(max(late.values()), 'step')} of another. To have its updates checked, watch more --steps."
         )
     if split := run.split_by_hand():
         notes.append(

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from precisionwrap.diagnostics import formats
 from precisionwrap.diagnostics.checks.finding import Finding
+from precisionwrap.diagnostics.checks.rounding import verdicts
 from precisionwrap.diagnostics.formats import HALVES
 from precisionwrap.diagnostics.names import count
 from precisionwrap.diagnostics.run import Run
@@ -52,14 +53,13 @@ def low_precision_buffer(run: Run) -> Finding | None:
 
 def low_precision_norm(run: Run) -> Finding | None:
     statistics = run.union("statistics")
-    stored = {
-        name: series.spec.stored
-        for name, series in run.tensors.items()
-        if series.spec.norm_layer
-        and series.spec.stored in HALVES
-        and series.held
-        and not series.spec.unbiased
-    }
+    stored = {}
+    for name, verdict in verdicts(run).items():
+        series = run.tensors[name]
+        # Where the weights show nothing, a policy's word is taken.
+        unbiased = verdict == "keeps" or (verdict == "unclear" and series.rounding == "unbiased")
+        if series.spec.norm_layer and series.spec.stored in HALVES and not unbiased:
+            stored[name] = series.spec.stored
     sentences = []
     if statistics:
         sentences.append(

@@ -6,6 +6,7 @@ import numpy as np
 
 from precisionwrap.diagnostics.checks.finding import Finding
 from precisionwrap.diagnostics.formats import HALVES
+from precisionwrap.diagnostics.handover import OVERTIME
 from precisionwrap.diagnostics.names import count
 from precisionwrap.diagnostics.records import Origin
 from precisionwrap.diagnostics.run import Run, Series
@@ -71,12 +72,19 @@ def _broken_by_update(series: Series, row: int) -> bool:
     return bool((stepped & ~np.isfinite(series.after[row])).any())
 
 
+def stepped_late(run: Run) -> dict[str, int]:
+    """The tensors whose optimizer first stepped after the watched steps, and when."""
+    return {name: idle.first_step for idle in run.idle if idle.first_step for name in idle.tensors}
+
+
 def stale_optimizer(run: Run) -> Finding | None:
+    late = stepped_late(run)
     has_masters = any(not series.spec.in_model for series in run.tensors.values())
     stale = [
         name
         for name, series in run.tensors.items()
         if not series.held
+        and name not in late
         and series.grad_norm.any()
         and not (np.abs(np.diff(series.before, axis=0)) > 0).any()
         # A 16-bit copy of a master that the script keeps by hand may rightly stand still.
@@ -88,6 +96,8 @@ def stale_optimizer(run: Run) -> Finding | None:
         f"{len(stale)} of {count(len(run.tensors), 'trainable tensor')} get gradients, but no optimizer "
         f"steps them, and they did not move in {count(run.steps, 'step')}."
     )
+    if any(set(idle.tensors) & set(stale) for idle in run.idle):
+        message += f" One holds them, but did not step before the script ended or took {OVERTIME} more steps."
     if orphans := max(record.orphans for record in run.records):
         message += f" The optimizer holds {count(orphans, 'tensor')} that the model no longer uses."
     return Finding("stale-optimizer", message, stale, {"stale": len(stale), "orphans": orphans})
@@ -115,17 +125,6 @@ def replica_drift(run: Run) -> Finding | None:
         cause = f"They start equal, and part at step {step}."
     message = f"Ranks differ by up to {gap:.2g} in {count(len(apart), 'replicated tensor')}. {cause}"
     return Finding("replica-drift", message, list(apart), {"step": step, "gap": gap})
-
-
-def detached_gather(run: Run) -> Finding | None:
-    sites = sorted({site for record in run.records for site in record.gathers})
-    if not sites or run.world == 1:
-        return None
-    message = (
-        f"The loss is computed from an all-gather that has no backward. Of the {run.world} ranks' losses "
-        "that depend on a gathered tensor, at most its own rank's sends it a gradient."
-    )
-    return Finding("detached-gather", message, sites, {"ranks": run.world})
 
 
 def grad_layout(run: Run) -> Finding | None:

@@ -1,51 +1,59 @@
 """Work that the optimizer does and the model never sees."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from precisionwrap.diagnostics import formats
 from precisionwrap.diagnostics.checks.finding import Finding
+from precisionwrap.diagnostics.checks.rounding import tally_of, verdicts
 from precisionwrap.diagnostics.formats import HALVES
 from precisionwrap.diagnostics.names import count, percent
 from precisionwrap.diagnostics.run import Run, Series
 
+_LOSING = 0.5  # the share of a 16-bit tensor's updates that must be lost
+_LOSING_FLOAT32 = 0.9
+
 
 def lost_counts(run: Run) -> dict[str, tuple[int, int]]:
     """For each tensor that is trained: how many sampled updates were lost, and how many there were."""
-    unknown = [s for s in run.tensors.values() if s.spec.stored in HALVES and not s.known_optimizer]
-    unknown_drops = _drops_small_updates(run, unknown)
     counts = {}
-    for name, series in run.tensors.items():
-        active = _active(run, series)
-        drops = series.known_optimizer or (unknown_drops and series.spec.stored in HALVES)
-        drops = drops and not series.spec.unbiased and series.spec.stored != "float64"
-        if active.any():
-            counts[name] = int((active & (series.after == series.before)).sum()) * drops, int(active.sum())
+    for name, verdict in verdicts(run).items():
+        series = run.tensors[name]
+        if (active := _active(run, series)).any():
+            unchanged = int((active & (series.after == series.before)).sum())
+            counts[name] = unchanged if verdict in ("drops", "drifts") else 0, int(active.sum())
     return counts
 
 
 def losing_tensors(run: Run) -> dict[str, tuple[int, int]]:
-    counts = lost_counts(run)
-    # In any sound float32 run some gradients are mere noise, so its tensors are judged together.
-    wide = {name: pair for name, pair in counts.items() if run.tensors[name].spec.stored not in HALVES}
-    if wide and _share(wide.values()) < 0.9:
-        counts = {name: pair for name, pair in counts.items() if name not in wide}
-    return {name: pair for name, pair in counts.items() if _share([pair]) >= 0.5}
+    counts, judged = lost_counts(run), verdicts(run)
+    # In any sound run some gradients are mere noise, so float32 tensors are judged with all the others.
+    nearly_all_lost = bool(counts) and _share(counts.values()) >= _LOSING_FLOAT32
+    return {
+        name: pair
+        for name, pair in counts.items()
+        if (run.tensors[name].spec.stored in HALVES or nearly_all_lost)
+        and (_share([pair]) >= _LOSING or judged[name] == "drifts")
+    }
 
 
 def lost_updates(run: Run) -> Finding | None:
-    losing, sentences, evidence = losing_tensors(run), [], {}
+    losing = losing_tensors(run)
+    stuck = {name: pair for name, s in run.tensors.items() if (pair := _stuck_moments(run, s))}
+    if not losing and not stuck:
+        return None
+    dtype = formats.coarsest(*(run.tensors[name].spec.stored for name in losing)) if losing else None
+    sentences = []
+    evidence: dict[str, Any] = {"dtype": dtype}
     if losing:
         evidence["unchanged"] = share = _share(losing.values())
-        dtype = formats.coarsest(*(run.tensors[name].spec.stored for name in losing))
         sentences.append(
             f"{percent(share)} of updates changed no weight, in {len(losing)} of "
-            f"{count(len(run.tensors), 'tensor')}: they are under half the spacing of {dtype}, and are "
-            f"rounded away.{_warm_up(run)}"
+            f"{count(len(run.tensors), 'tensor')}: {_why_lost(run, list(losing), dtype)}{_warm_up(run)}"
         )
-    stuck = {name: pair for name, s in run.tensors.items() if (pair := _stuck_moments(run, s))}
     if stuck:
         evidence["stuck_moments"] = share = _share(stuck.values())
         sentences.append(
@@ -53,7 +61,56 @@ def lost_updates(run: Run) -> Finding | None:
             f"{percent(share)} of its values are stuck: they round back to themselves when they decay, or "
             "have underflowed to zero."
         )
-    return Finding("lost-updates", " ".join(sentences), list(losing | stuck), evidence) if sentences else None
+    return Finding("lost-updates", " ".join(sentences), list(losing | stuck), evidence)
+
+
+def _why_lost(run: Run, names: list[str], dtype: str | None) -> str:
+    judged = verdicts(run)
+    if any(judged[name] == "drifts" for name in names):
+        why = f"rounding to {dtype} always goes one way, and moves the other weights by a whole spacing."
+    else:
+        why = f"they are under half the spacing of {dtype}, and are rounded away."
+    if dtype in HALVES and any(run.tensors[name].rounding == "unbiased" for name in names):
+        why += " The policy asks for unbiased rounding, but the weights did not move as far as was due."
+    return why
+
+
+def unclear_rounding(run: Run) -> float | None:
+    """The share of updates that changed nothing, if it is high and the run is too small to say why."""
+    unclear = [run.tensors[name] for name, verdict in verdicts(run).items() if verdict == "unclear"]
+    measured = {series.optimizer for series in unclear if series.spec.stored in HALVES}
+    tallies = [tally_of(run, optimizer) for optimizer in measured]
+    share = max((tally.stuck / tally.updates for tally in tallies if tally.updates), default=0.0)
+    return share if share >= _LOSING else None
+
+
+def stalled_average(run: Run) -> Finding | None:
+    seen = [average for record in run.records for average in record.averages]
+    if not seen:
+        return None
+    moved, due, jumps, jumps_due, stuck, behind = (
+        sum(getattr(average, key) for average in seen)
+        for key in ("moved", "due", "jumps", "jumps_due", "stuck", "behind")
+    )
+    if jumps > max(jumps_due, 1) / 2:  # rounding makes up for the values that it leaves alone
+        return None
+    dtype = seen[0].dtype
+    rates = [float(np.median([a.rate for a in r.averages])) for r in run.records if r.averages]
+    message = f"A moving average of the weights is held in {dtype}"
+    if moved <= due / 2:
+        message += (
+            f", and {percent(stuck / behind)} of its values that lag behind their weights did not move: a "
+            "step towards them is under half the spacing, and is rounded away."
+        )
+    elif rates[-1] < 0.75 * rates[0]:
+        message += (
+            f". Its decay is still rising, from {1 - rates[0]:.2f} to {1 - rates[-1]:.2f}. At 0.999 a value "
+            f"will move only once its weight is {percent(formats.epsilon(dtype) / 4 / 0.001)} or more away."
+        )
+    else:
+        return None
+    names = list(dict.fromkeys(average.name for average in seen))
+    return Finding("stalled-average", message, names, {"dtype": dtype, "unchanged": stuck / behind})
 
 
 def stalled_compute_weights(run: Run) -> Finding | None:
@@ -94,24 +151,9 @@ def _active(run: Run, series: Series) -> NDArray[np.bool_]:
     return stepped & np.isfinite(series.grad) & (series.grad != 0) & np.isfinite(series.after)
 
 
-def _drops_small_updates(run: Run, tensors: list[Series]) -> bool:
-    """Whether an optimizer of unknown make rounds to nearest.
-
-    Stochastic rounding and Kahan sums leave most weights unchanged too. But they sometimes move one by a
-    whole spacing for an update far smaller than that, which rounding to nearest never does.
-    """
-    due = jumps = 0.0
-    for series in tensors:
-        size = np.abs(series.intended) / formats.spacing(series.before, series.spec.stored)
-        small = _active(run, series) & (size < 0.2)
-        due += size[small].sum()
-        jumps += (series.after != series.before)[small].sum()
-    return due >= 10 and jumps <= due / 50
-
-
 def _stuck_moments(run: Run, series: Series) -> tuple[int, int] | None:
     sample = next((sample for sample in series.seen if sample.moment_dtype), None)
-    if sample is None or sample.moment_dtype is None or sample.beta2 is None or not series.known_optimizer:
+    if sample is None or sample.moment_dtype is None or sample.beta2 is None or series.rounding != "nearest":
         return None
     moments = series.moment[_active(run, series) & np.isfinite(series.moment)]
     stuck = int((formats.rounded(moments * sample.beta2, sample.moment_dtype) == moments).sum())

@@ -30,15 +30,13 @@ class Report:
     def text(self, page: Path) -> str:
         lines = ["", paragraph(f"{self.headline} ({self._setup()})")]
         for number, finding in enumerate(self.findings, 1):
-            lines += [
-                "",
-                f"{number}. {finding.code} ({finding.advice.severity})",
-                paragraph(finding.message, "", 3),
-            ]
+            lines += ["", f"{number}. {finding.code} ({finding.severity})", paragraph(finding.message, "", 3)]
             if finding.tensors:
-                lines.append(paragraph(some(grouped(finding.tensors), _SHOWN), "where:  ", 3))
-            lines.append(paragraph(finding.advice.fix, "torch:  ", 3))
-            lines.append(paragraph(finding.advice.policy_fix, "policy: ", 3))
+                lines.append(paragraph(some(grouped(finding.tensors), _SHOWN), "where:   ", 3))
+            lines.append(paragraph(finding.fix, "by hand: ", 3))
+            lines.append(paragraph(finding.policy_fix, "policy:  ", 3))
+            # Code is never wrapped, so that it can be pasted.
+            lines += [" " * 14 + line for line in self._new_lines(finding)]
         lines += ["", *(paragraph(note, "Note: ") for note in self.notes), f"Report: {page}"]
         return "\n".join(lines)
 
@@ -53,11 +51,16 @@ class Report:
                 tag("article", "This run is incomplete. ", problem, class_="error")
                 for problem in self.problems
             ),
-            *map(_card, self.findings),
+            *(_card(finding, self._new_lines(finding)) for finding in self.findings),
             notes_section(self.notes),
             plots.curves({"": (run.loss, run.grad_norm)}),
             self._lost_updates(),
         )
+
+    def _new_lines(self, finding: Finding) -> list[str]:
+        """The code of a finding's fix, less what an earlier finding has shown."""
+        earlier = self.findings[: self.findings.index(finding)]
+        return [line for line in finding.lines if not any(line in other.lines for other in earlier)]
 
     def _setup(self) -> str:
         run, setup = self.run, self.run.setup
@@ -85,17 +88,19 @@ class Report:
         return plots.figure(title, caption, plot)
 
 
-def _card(finding: Finding) -> Markup:
-    advice, items = finding.advice, [tag("li", tag("code", name)) for name in grouped(finding.tensors)]
+def _card(finding: Finding, lines: list[str]) -> Markup:
+    code = [tag("pre", *(tag("code", line) for line in lines))] if lines else []
+    items = [tag("li", tag("code", name)) for name in grouped(finding.tensors)]
     where = [tag("ul", *items[:_SHOWN])]
     if rest := items[_SHOWN:]:
         where.append(tag("details", tag("summary", f"{len(rest)} more"), tag("ul", *rest)))
     rows = [("Where", tag("div", *where))] if items else []
     return tag(
         "article",
-        tag("h3", finding.code, tag("small", advice.severity)),
+        tag("h3", finding.code, tag("small", finding.severity)),
         tag("p", finding.message),
-        table([*rows, ("In plain torch", advice.fix), ("As a policy", advice.policy_fix)]),
-        class_=advice.severity,
+        table([*rows, ("By hand", finding.fix), ("As a policy", finding.policy_fix)]),
+        *code,
+        class_=finding.severity,
         id=finding.code,
     )

@@ -14,12 +14,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from precisionwrap.base.nested import tensors_in
-from precisionwrap.diagnostics.records import Record
+from precisionwrap.diagnostics.records import SAMPLES, Gather, Record
 from precisionwrap.diagnostics.watch import internals, sampling
 from precisionwrap.policy.fields import dtype_name
 
 GATHERS = ("all_gather", "all_gather_single", "all_gather_into_tensor")
 
+# The operators with which a script puts its own slice back, and those with which it scales a loss.
+_JOINS = {"cat", "concat", "concatenate", "stack", "vstack", "__setitem__", "index_copy", "index_copy_"}
+_PRODUCTS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__"}
 _PACKAGE = __name__.partition(".")[0]
 _WRAPPERS = ("torch.distributed.fsdp.", "torch.distributed.algorithms.", _PACKAGE + ".")
 
@@ -30,27 +33,31 @@ class GatherWatch(TorchFunctionMode):
     Each call site is followed for one step, so other steps pay nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, guard: Callable[[Any], Any]) -> None:
         super().__init__()
+        self.guard = guard
         self.following = False
-        self.sites: set[str] = set()
-        self.cutting: list[str] = []
-        self.sources = WeakIdKeyDictionary()  # storage -> call site, so that views count too
+        self.sites: set[str] = set()  # of this step
+        self.old_sites: set[str] = set()
+        self.in_loss: list[Gather] = []
+        self.sources = WeakIdKeyDictionary()  # storage -> the gathers that it came from, so views count too
 
     def before_gather(self, gathered: Any, sent: Tensor) -> None:
         if not sampling.is_arithmetic(sent) or internals.inside_function_forward():
             return
         site = _call_site()
-        if site is None or site in self.sites or not _has_history(sent):
+        if site is None or site in self.old_sites or not sent.numel() or not _has_history(sent):
             return
         self.sites.add(site)
-        self.sources.update(dict.fromkeys(_storages(gathered), site))
+        ranks = len(gathered) if isinstance(gathered, list) else gathered.numel() // sent.numel()
+        self.sources.update(dict.fromkeys(_storages(gathered), (Gather(site, ranks),)))
         if not self.following:
             self.following = True
             self.__enter__()
 
     def end_step(self) -> None:
         self.sources.clear()
+        self.old_sites |= self.sites
         if self.following and internals.is_innermost(self):
             self.following = False
             self.__exit__(None, None, None)
@@ -61,13 +68,32 @@ class GatherWatch(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if torch.compiler.is_compiling():
             return result
-        site = next(filter(None, map(self.sources.get, _storages((args, kwargs)))), None)
-        if site is not None and func in (Tensor.backward, torch.autograd.backward):
-            self.cutting.append(site)
-        elif site is not None:
-            written = args[0] if func is Tensor.__setitem__ else result
-            self.sources.update(dict.fromkeys(_storages(written), site))
+        sources = [g for storage in _storages((args, kwargs)) for g in self.sources.get(storage, ())]
+        if not (gathers := list(dict.fromkeys(sources))):
+            return result
+        name = getattr(func, "__name__", "")
+        written = args[0] if func is Tensor.__setitem__ else result
+        if func in (Tensor.backward, torch.autograd.backward):
+            self.in_loss += [gather for gather in gathers if gather not in self.in_loss]
+        elif name in _JOINS and written.requires_grad:
+            gathers = [gather if gather.restored else self._restore(gather, written) for gather in gathers]
+        elif name in _PRODUCTS and isinstance(written, Tensor) and written.numel() == 1:
+            for gather in gathers:
+                gather.factors += [float(arg) for arg in args if isinstance(arg, int | float)]
+        self.sources.update(dict.fromkeys(_storages(written), tuple(gathers)))
         return result
+
+    def _restore(self, gather: Gather, joined: Tensor) -> Gather:
+        restored = Gather(gather.site, gather.ranks, restored=True)
+
+        def see_gradient(grad: Tensor | None) -> None:
+            # Columns, because a script may put its own rows first.
+            if grad is not None and internals.is_readable(grad):
+                columns = grad.detach().reshape(-1, grad.shape[-1] if grad.ndim > 1 else 1)[:, :SAMPLES]
+                [restored.gradient] = sampling.to_host([columns.float().norm(dim=0)])
+
+        joined.register_hook(self.guard(see_gradient))
+        return restored
 
 
 def note_sum(record: Record, tensor: Tensor, op: Any = dist.ReduceOp.SUM, *args: Any, **kwargs: Any) -> None:

@@ -33,10 +33,13 @@ class _Point:
     norm: Tensor
     count: int
     grad_norm: Tensor | None = None
+    fp16_grad_size: Tensor | None = None  # the root mean square of the elements that are not zero
 
     def see_gradient(self, grad: Tensor | None) -> None:
         if grad is not None and internals.is_readable(grad):
             self.grad_norm = sampling.norm(grad.detach())
+            if grad.dtype == torch.float16:
+                self.fp16_grad_size = self.grad_norm / grad.count_nonzero().clamp(min=1).sqrt()
 
 
 class ForwardWatch:
@@ -93,7 +96,16 @@ class ForwardWatch:
             if point.is_output and (name := self.inventory.module_name(point.maker)) is not None:
                 squares, count = record.outputs.get(name, (0.0, 0))
                 record.outputs[name] = (squares + value * value, count + point.count)
+        self._note_fp16_gradients(record, points)
         record.origin = record.origin or self._origin(points, [math.isfinite(value) for value in values])
+
+    def _note_fp16_gradients(self, record: Record, points: list[_Point]) -> None:
+        sizes = [(point.maker, point.fp16_grad_size) for point in points if point.fp16_grad_size is not None]
+        for (module, _), size in zip(sizes, sampling.read_numbers([size for _, size in sizes]), strict=True):
+            if module is not None and (name := self.inventory.module_name(module)) is not None:
+                name = name or "the model's output"
+                size = size if math.isfinite(size) else math.inf
+                record.fp16_gradients[name] = max(size, record.fp16_gradients.get(name, 0.0))
 
     def _origin(self, points: list[_Point], finite: list[bool]) -> Origin | None:
         # A mask of -inf is sound, and what reads it is finite again. A fault spreads to the next tensor.

@@ -6,7 +6,7 @@ A few gradients are sampled at each turn. Their ratios show a clip or a loss sca
 import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from precisionwrap.diagnostics.watch.inventory import Inventory, Weight
 from precisionwrap.runtime import registry
 
 _PROBES = 8
+_FEWEST_CLAMPED = 8  # samples at one limit that are no coincidence
 
 
 @dataclass
@@ -67,10 +68,13 @@ class GradientWatch:
         self.marks.append(_Mark(values, scale))
         return self.marks[-1]
 
-    def after_clip(self, params: Iterable[Tensor], max_norm: float, norm: Tensor | None) -> None:
+    def after_clip(
+        self, params: Iterable[Tensor], limit: float, norm: Tensor | None, by_value: bool = False
+    ) -> None:
         mark = self.mark()
         own_norm = None if norm is None or observe.spans_ranks(norm) else float(norm)
-        mark.clip, mark.clipped = Clip(float(max_norm), own_norm, mark.scale), frozenset(map(id, params))
+        mark.clip = Clip(float(limit), own_norm, mark.scale, by_value)
+        mark.clipped = frozenset(map(id, params))
 
     def before_step(self, record: Record, optimizer: torch.optim.Optimizer, held: dict[str, Weight]) -> float:
         """Fill in the record. Returns what to divide gradients by to have them unscaled and unclipped."""
@@ -82,7 +86,9 @@ class GradientWatch:
             if mark.clip is not None and (not mark.clipped or mark.clipped & params):
                 later = ratios[index] if index < len(ratios) else None
                 by_hand = 1 / later if later is not None and later <= 0.5 else 1.0
-                record.clips.append(Clip(mark.clip.max_norm, mark.clip.norm, mark.clip.scale * by_hand))
+                record.clips.append(replace(mark.clip, scale=mark.clip.scale * by_hand))
+        if not any(clip.by_value for clip in record.clips):
+            record.clips += filter(None, (_clamp(mark, held) for mark in marks if mark.scale > 1))
         if ratios and None not in ratios:
             record.shrink = math.prod(filter(None, ratios))
         for ratio, mark in zip(ratios, marks[1:], strict=True):
@@ -91,6 +97,19 @@ class GradientWatch:
         # A turn that is no plain factor, such as an all-reduce by hand, is part of making the gradient.
         factors = itertools.takewhile(lambda ratio: ratio is not None, reversed(ratios))
         return last.scale * math.prod(filter(None, factors))
+
+
+def _clamp(mark: _Mark, held: dict[str, Weight]) -> Clip | None:
+    """A clamp by hand, in the loop or in a hook. It piles several tensors' gradients up at plus or minus
+    one value."""
+    tensors = [values for name, values in mark.values.items() if name in held]
+    every = np.concatenate(tensors) if tensors else np.zeros(1)
+    limit = np.abs(every).max()
+    above, below = (every == limit).sum(), (every == -limit).sum()
+    reaching = sum((np.abs(values) == limit).any() for values in tensors)
+    if not 0 < limit < np.inf or not (above and below) or above + below < _FEWEST_CLAMPED or reaching < 2:
+        return None
+    return Clip(float(limit) * mark.scale, None, mark.scale, by_value=True)
 
 
 def _ratio(old: _Mark, new: _Mark, held: dict[str, Weight]) -> float | None:

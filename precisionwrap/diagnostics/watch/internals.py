@@ -1,11 +1,13 @@
 """Every private torch name that the doctor uses, apart from those of the wrappers."""
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from precisionwrap.backends import observe
 
 # `clip_grad_norm_` looks the first up at each call, so it is seen however the script imported it.
 CLIP_FUNCTIONS = (
@@ -31,6 +33,19 @@ def is_readable(tensor: Tensor) -> bool:
         and not (tensor.is_meta or tensor.is_nested or torch.jit.is_tracing())
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
+
+
+def has_values(value: Any) -> TypeGuard[Tensor]:
+    """Whether this is a tensor, or a sharded one, that is safe to read. FSDP frees the memory of some."""
+    if not issubclass(type(value), Tensor) or not (is_readable(value) or observe.spans_ranks(value)):
+        return False
+    local = observe.local_of(value)
+    return is_readable(local) and local.untyped_storage().nbytes() > 0
+
+
+def version(tensor: Tensor) -> int:
+    """A number that a write in place changes, unless it goes through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def has_own_forward_hooks(module: nn.Module) -> bool:

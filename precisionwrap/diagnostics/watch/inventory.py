@@ -4,6 +4,7 @@ import gc
 import math
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,11 @@ from precisionwrap.shards.shard import Shard
 from precisionwrap.wrapped import WrappedModel
 
 
+def on_the_heap(classes: type | tuple[type, ...]) -> list[Any]:
+    """Every live instance. `isinstance` would ask each object for its class, which wakes lazy proxies."""
+    return [instance for instance in gc.get_objects() if issubclass(type(instance), classes)]
+
+
 class Weight:
     """A trainable tensor, and how to sample this rank's piece of it."""
 
@@ -29,6 +35,14 @@ class Weight:
         self.piece, self.param, self.module = piece, piece.param, module
         self.shard, self.policy = shard, policy  # if `wrap_model` manages it
         self.slots, self._index = sampling.locate(piece)
+
+    @property
+    def local(self) -> Tensor | None:
+        return self.piece.local(self.param)
+
+    @property
+    def hidden(self) -> Tensor | None:
+        return None if self.shard is None else self.shard.hidden
 
     @property
     def grad(self) -> Tensor | None:
@@ -43,7 +57,7 @@ class Weight:
         return local.take(self._index)
 
     def values(self) -> Tensor | None:
-        return self.take(self.piece.local(self.param))
+        return self.take(self.local)
 
     def spec(self, autocast: torch.dtype | None) -> Spec:
         piece, numel = self.piece, math.prod(self.piece.shape)
@@ -63,7 +77,6 @@ class Weight:
             per_rank=piece.per_rank,
             in_model=self.module is not None,
             norm_layer=self.module is not None and is_norm(self.module),
-            unbiased=self.policy is not None and self.policy.update != "nearest",
         )
 
 
@@ -77,9 +90,8 @@ class Inventory:
     def __init__(self) -> None:
         self.weights: dict[str, Weight] = {}
         self.models: list[Model] = []
-        self.called: weakref.WeakSet[nn.Module] = (
-            weakref.WeakSet()
-        )  # the outermost modules run with gradients
+        # The outermost modules that have run with gradients.
+        self.called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.autocast: torch.dtype | None = None
         self._names: dict[nn.Module | None, str] = {}
         self._params: set[int] = set()
@@ -93,8 +105,7 @@ class Inventory:
         The heap is searched because no hook sees a model that is compiled, or is called by its `forward`.
         """
         gc.collect()
-        # `isinstance` would ask each object for its class, which wakes lazy proxies.
-        modules = [o for o in gc.get_objects() if issubclass(type(o), nn.Module) and "_modules" in vars(o)]
+        modules = [module for module in on_the_heap(nn.Module) if "_modules" in vars(module)]
         modules = list(dict.fromkeys([*modules, *self.called]))  # `gc.freeze` hides objects from the search
         children = {id(child) for module in modules for child in module.children()}
         roots = [m for m in modules if id(m) not in children or isinstance(m, WrappedModel)]

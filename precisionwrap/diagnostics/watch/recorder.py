@@ -1,5 +1,6 @@
 """Turns the events of a training loop into one record for each optimizer step."""
 
+import gc
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from precisionwrap.backends import observe
 from precisionwrap.base.nested import tensors_in
-from precisionwrap.diagnostics.records import Record
-from precisionwrap.diagnostics.watch import internals, sampling, updates
+from precisionwrap.diagnostics.records import Framework, Record
+from precisionwrap.diagnostics.watch import internals, rounding, sampling, script, updates
+from precisionwrap.diagnostics.watch.averages import AverageWatch
 from precisionwrap.diagnostics.watch.collectives import GatherWatch, note_sum
 from precisionwrap.diagnostics.watch.forward import ForwardWatch
 from precisionwrap.diagnostics.watch.gradients import GradientWatch
-from precisionwrap.diagnostics.watch.inventory import Inventory
+from precisionwrap.diagnostics.watch.inventory import Inventory, on_the_heap
 from precisionwrap.policy.fields import dtype_name
 
 Optimizer = torch.optim.Optimizer
@@ -42,15 +44,18 @@ class Recorder:
         self.inventory = Inventory()
         self.forward = ForwardWatch(self.inventory, guard)
         self.gradients = GradientWatch(self.inventory)
-        self.gathers = GatherWatch()
+        self.gathers = GatherWatch(guard)
+        self.rounding = rounding.RoundingWatch()
+        self.averages = AverageWatch(self.inventory)
         self.record = Record(0, 0, 1)
         self.optimizers: dict[Optimizer, _Known] = {}
         self.described: set[str] = set()
         self.searched = False
         self.half_sums = False
-        self.clip = 1.0
+        self.framework: Framework | None = None
 
     def before_backward(self) -> None:
+        self.framework = self.framework or script.framework()
         self.record.backwards += 1
         self.half_sums |= any(observe.sums_in_compute_dtype(model.root) for model in self.inventory.models)
 
@@ -83,27 +88,44 @@ class Recorder:
                 self.inventory.admit(optimizer, f"optimizer#{known.number}"),
             )
         record.step, record.orphans, record.samples = step, known.orphans, {}
-        record.known_optimizer = type(optimizer).step.__module__.startswith(("torch.", "precisionwrap."))
+        record.optimizer = known.number
 
         weights = self.inventory.weights
         held = {name: weight for name, weight in weights.items() if id(weight.param) in groups}
         divisor = self.gradients.before_step(record, optimizer, held)
-        self.clip = divisor / self.gradients.scale(optimizer)
         # The first optimizer's record also covers the weights that none holds.
         record.samples = updates.sample_before(weights if known.number == 1 else held, groups, divisor)
+        declared = rounding.declared(optimizer, held)
         for name, sample in record.samples.items():
+            sample.rounding = declared.get(name)
             if name not in self.described:
                 self.described.add(name)
                 record.specs[name] = weights[name].spec(self.inventory.autocast)
             if self.half_sums and (compute := weights[name].piece.compute) in sampling.HALVES:
                 sample.summed_in = dtype_name(compute)
+        self.rounding.before_step(record, held)
+        if known.number == 1:
+            self.averages.before_step(record)
         if step == 1:
             record.setup, record.buffers = self._setup(optimizer), self.inventory.half_buffers()
 
     @np.errstate(all="ignore")
     def after_step(self, optimizer: Optimizer) -> None:
-        updates.sample_after(self.inventory.weights, self.record.samples, optimizer, self.clip)
+        updates.sample_after(self.inventory.weights, self.record.samples, optimizer)
+        self.rounding.after_step(self.record, optimizer)
         self._send()
+
+    def idle_weights(self) -> dict[str, int]:
+        """The weights that only an optimizer that has yet to step holds: their names and ids."""
+        stepped = {param for optimizer in self.optimizers for param in updates.groups_of(optimizer)}
+        left = {name: id(w.param) for name, w in self.inventory.weights.items() if id(w.param) not in stepped}
+        if not left:
+            return {}
+        gc.collect()
+        # A wrapper has no groups of its own, and is found through the optimizer inside it.
+        optimizers = [optimizer for optimizer in on_the_heap(Optimizer) if "param_groups" in vars(optimizer)]
+        held = {param for optimizer in optimizers for param in updates.groups_of(optimizer)}
+        return {name: param for name, param in left.items() if param in held}
 
     def abandon(self, step: int) -> None:
         """The script ends within a step. An inf or a NaN may be why."""
@@ -118,7 +140,8 @@ class Recorder:
     def _send(self) -> None:
         record, self.record, self.half_sums = self.record, Record(0, 0, 1), False
         record.rank, record.world = rank_and_world()
-        record.gathers = self.gathers.cutting
+        record.script, record.framework = script.script_name(), self.framework or "loop"
+        record.gathers, self.gathers.in_loss = self.gathers.in_loss, []
         for module, dtype in self.forward.half_statistics.items():
             if (name := self.inventory.module_name(module)) is not None:
                 record.statistics[name] = dtype_name(dtype)
@@ -129,11 +152,14 @@ class Recorder:
         runtime = models[0].runtime if models else None
         backend = models and observe.backend_of(runtime.backend.root if runtime else models[0].root)
         float8 = any("Float8" in type(weight.module).__name__ for weight in weights)
+        device = weights[0].param.device if weights else torch.device("cpu")
+        matmul = observe.matmul_dtype(device, [module for model in models for module in model.root.modules()])
         return {
             "torch": torch.__version__,
-            "device": weights[0].param.device.type if weights else "cpu",
+            "device": device.type,
             "backend": backend or "none",
-            "optimizer": type(optimizer).__name__,
+            "optimizer": ", ".join(type(inner).__name__ for inner in rounding.inner_optimizers(optimizer)),
+            "policy": "yes" if runtime else "no",
             "moments": dtype_name((runtime and runtime.policy.state_dtype) or torch.float32),
-            "matmul": "float8_e4m3fn" if float8 else dtype_name(observe.matmul_dtype()),
+            "matmul": "float8_e4m3fn" if float8 else dtype_name(matmul),
         }

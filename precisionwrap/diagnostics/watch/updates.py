@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from precisionwrap.backends import observe
-from precisionwrap.diagnostics.records import Array, Sample
+from precisionwrap.diagnostics.records import Sample
 from precisionwrap.diagnostics.watch import internals, sampling
 from precisionwrap.diagnostics.watch.inventory import Weight
 from precisionwrap.policy import has_update_rule
@@ -43,46 +42,29 @@ def sample_before(weights: dict[str, Weight], groups: dict[int, Group], divisor:
 
 
 def sample_after(
-    weights: dict[str, Weight], samples: dict[str, Sample], optimizer: torch.optim.Optimizer, clip: float
+    weights: dict[str, Weight], samples: dict[str, Sample], optimizer: torch.optim.Optimizer
 ) -> None:
-    """`clip` is the factor between the recorded gradients and those that the optimizer was given."""
     groups = groups_of(optimizer)
     held = {name: weights[name] for name, sample in samples.items() if sample.lr is not None}
-    moments = {name: _moments(weight, optimizer) for name, weight in held.items()}
-    arrays = sampling.to_host([t for name, weight in held.items() for t in (weight.values(), *moments[name])])
+    moments = {name: _half_moment(weight, optimizer) for name, weight in held.items()}
+    arrays = sampling.to_host([t for name, weight in held.items() for t in (weight.values(), moments[name])])
     for index, (name, weight) in enumerate(held.items()):
         sample, group = samples[name], groups[id(weight.param)]
-        sample.after, first, second = arrays[3 * index : 3 * index + 3]
-        if sample.grad is None or sample.lr is None:
-            continue
-        if first is not None and second is not None and "betas" in group:
-            step = float(optimizer.state[weight.param].get("step", group.get("step", 1)))
-            sample.intended = sample.lr * _adam_direction(first, second, group, max(step, 1))
-            held_as, ours = moments[name][1], weight.policy and has_update_rule(weight.policy)
-            if held_as is not None and held_as.dtype in sampling.HALVES and not ours:
-                sample.moment, sample.moment_dtype = second, dtype_name(held_as.dtype)
-                sample.beta2 = float(group["betas"][1])
-        elif weight.param.dtype in sampling.HALVES:
-            sample.intended = sample.lr * clip * sample.grad
+        sample.after, values = arrays[2 * index : 2 * index + 2]
+        if (moment := moments[name]) is not None and "betas" in group:
+            sample.moment, sample.moment_dtype = values, dtype_name(moment.dtype)
+            sample.beta2 = float(group["betas"][1])
 
 
-def _moments(weight: Weight, optimizer: torch.optim.Optimizer) -> tuple[Tensor | None, Tensor | None]:
-    """Samples of Adam's moments, where they are plain tensors and some part of the update is in 16 bits."""
-    state = optimizer.state.get(weight.param, {})
-    first, second = state.get("exp_avg"), state.get("exp_avg_sq")
-    if not (isinstance(first, Tensor) and isinstance(second, Tensor) and second.is_floating_point()):
-        return None, None
-    if weight.param.dtype not in sampling.HALVES and second.dtype not in sampling.HALVES:
-        return None, None
-    first, second = weight.piece.local(first), weight.piece.local(second)
-    if first is None or second is None or not all(map(internals.is_readable, (first, second))):
-        return None, None
-    return weight.take(first), weight.take(second)
-
-
-def _adam_direction(first: Array, second: Array, group: Group, step: float) -> Array:
-    beta1, beta2 = (float(beta) for beta in group["betas"][:2])
-    return first / (1 - beta1**step) / (np.sqrt(second / (1 - beta2**step)) + 1e-8)
+def _half_moment(weight: Weight, optimizer: torch.optim.Optimizer) -> Tensor | None:
+    """Samples of Adam's second moment, if the optimizer itself holds it in a plain 16-bit tensor."""
+    if weight.policy is not None and has_update_rule(weight.policy):
+        return None
+    moment = optimizer.state.get(weight.param, {}).get("exp_avg_sq")
+    if not isinstance(moment, Tensor) or moment.dtype not in sampling.HALVES:
+        return None
+    local = weight.piece.local(moment)
+    return weight.take(local) if local is not None and internals.is_readable(local) else None
 
 
 def _summed_in(weight: Weight) -> str:

@@ -18,7 +18,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from precisionwrap.backends import observe
 from precisionwrap.diagnostics import records
-from precisionwrap.diagnostics.watch import internals
+from precisionwrap.diagnostics.handover import OVERTIME
+from precisionwrap.diagnostics.watch import internals, updates
 from precisionwrap.diagnostics.watch.collectives import GATHERS
 from precisionwrap.diagnostics.watch.recorder import Optimizer, Recorder, rank_and_world
 
@@ -26,13 +27,17 @@ Function = Callable[..., Any]
 
 
 class Watcher:
-    """Logs the first `steps` steps of each optimizer to `folder`, and calls `enough` when another begins."""
+    """Logs the first `steps` steps of each optimizer to `folder`, and calls `enough` when another begins.
+
+    If some optimizer has not stepped by then, `enough` waits for it, for up to `OVERTIME` more steps.
+    """
 
     def __init__(self, folder: Path, steps: int, enough: Callable[[], None] = lambda: None) -> None:
         self.folder, self.steps, self.enough = folder, steps, enough
         self.recorder = Recorder(self._write, self._guard)
         self.taken: Counter[Optimizer] = Counter()
         self.on = False
+        self._awaited: dict[str, int] | None = None  # set once the watched steps are over
         self._steps_open = 0  # one optimizer's step may call another's, and a backward may start another
         self._backwards_open = 0
         self._in_closure = False
@@ -57,6 +62,8 @@ class Watcher:
             self._wrap(scaler, "unscale_", _preceded(guard(lambda *_, **__: recorder.gradients.mark())))
         for owner, name in internals.CLIP_FUNCTIONS:
             self._wrap(owner, name, self._clip)
+        for module in (torch.nn.utils, torch.nn.utils.clip_grad):
+            self._wrap(module, "clip_grad_value_", self._clip_by_value)
         self._wrap(*observe.SHARDED_CLIP, self._sharded_clip)
         self._wrap(dist, "all_reduce", _preceded(guard(recorder.before_all_reduce)))
         for name in GATHERS:
@@ -90,7 +97,7 @@ class Watcher:
 
         return hook
 
-    def _write(self, entry: records.Record | records.Failure) -> None:
+    def _write(self, entry: records.Entry) -> None:
         records.append(self.folder / f"rank{entry.rank}-{os.getpid()}.jsonl", entry)
 
     def _wrap(self, owner: Any, name: str, around: Function) -> None:
@@ -138,6 +145,14 @@ class Watcher:
         listed = [parameters] if isinstance(parameters, Tensor) else parameters
         self._note(self.recorder.gradients.after_clip, listed, max_norm, total_norm)
 
+    def _clip_by_value(
+        self, original: Function, parameters: Any, clip_value: float, *args: Any, **kwargs: Any
+    ) -> None:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        self._note(self.recorder.gradients.mark)
+        original(parameters, clip_value, *args, **kwargs)
+        self._note(self.recorder.gradients.after_clip, parameters, clip_value, None, by_value=True)
+
     def _sharded_clip(
         self, original: Function, model: Any, max_norm: float, *args: Any, **kwargs: Any
     ) -> Any:
@@ -166,8 +181,7 @@ class Watcher:
         if self._steps_open > 1:
             return None
         self.taken[optimizer] += 1
-        if self.taken[optimizer] > self.steps:
-            self.on = False
+        if max(self.taken.values()) > self.steps and self._is_done(optimizer):
             self.enough()
         sample = functools.partial(self._note, self.recorder.before_step, optimizer, self.taken[optimizer])
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
@@ -181,6 +195,24 @@ class Watcher:
             if "closure" in kwargs
             else ((args[0], watched, *args[2:]), kwargs)
         )
+
+    def _is_done(self, optimizer: Optimizer) -> bool:
+        """Called for each step after the watched ones. Only time tells a rare step from a forgotten one."""
+        rank, taken = rank_and_world()[0], max(self.taken.values())
+        if self._awaited is None:
+            self._awaited = {}
+            self._note(self._await_idle_weights)
+            self.on = False
+        held = updates.groups_of(optimizer)
+        if stepping := [name for name, param in self._awaited.items() if param in held]:
+            self._awaited = {name: param for name, param in self._awaited.items() if param not in held}
+            self._write(records.Idle(rank, stepping, first_step=taken))
+        return not self._awaited or taken > self.steps + OVERTIME
+
+    def _await_idle_weights(self) -> None:
+        self._awaited = self.recorder.idle_weights()
+        if self._awaited:
+            self._write(records.Idle(rank_and_world()[0], list(self._awaited)))
 
     def _then(self, closure: Function, sample: Function) -> Function:
         pending = [sample]

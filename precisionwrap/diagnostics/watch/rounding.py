@@ -1,0 +1,85 @@
+"""How an optimizer rounds 16-bit weights. Unless the arithmetic is torch's own, that has to be measured."""
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precisionwrap.diagnostics.records import Record, Rounding
+from precisionwrap.diagnostics.watch import internals, sampling
+from precisionwrap.diagnostics.watch.inventory import Weight
+from precisionwrap.optim import lost
+from precisionwrap.optim.optimizer import WrappedOptimizer
+
+
+def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    return list(optimizer.optimizers) if isinstance(optimizer, WrappedOptimizer) else [optimizer]
+
+
+def declared(optimizer: Optimizer, held: dict[str, Weight]) -> dict[str, Rounding]:
+    """What can be said of each weight's rounding without looking at it."""
+    stepped_by_torch = {
+        id(param)
+        for inner in inner_optimizers(optimizer)
+        if type(inner).step.__module__.startswith("torch.")
+        for group in inner.param_groups
+        for param in group["params"]
+    }
+
+    def of(weight: Weight) -> Rounding:
+        if weight.policy is not None and weight.policy.update != "nearest":
+            return "unbiased"
+        return "nearest" if id(weight.param) in stepped_by_torch else "unknown"
+
+    return {name: of(weight) for name, weight in held.items()}
+
+
+class RoundingWatch:
+    def __init__(self) -> None:
+        self.snapshots: dict[Weight, lost.Snapshot] = {}
+
+    def before_step(self, record: Record, held: dict[str, Weight]) -> None:
+        in_doubt = [
+            held[name]
+            for name, sample in record.samples.items()
+            if sample.rounding in ("unbiased", "unknown") and held[name].param.dtype in sampling.HALVES
+        ]
+        self.snapshots = {}
+        for weight in lost.evenly_chosen(in_doubt):
+            local, grad = weight.local, weight.grad
+            if local is not None and grad is not None and grad.numel():
+                self.snapshots[weight] = lost.Snapshot.take(local, weight.hidden, grad)
+
+    def after_step(self, record: Record, optimizer: Optimizer) -> None:
+        snapshots, self.snapshots = self.snapshots, {}
+        now = {weight: local for weight in snapshots if (local := weight.local) is not None}
+        # A model may be spread over several devices, and one of them gives evidence enough.
+        device = next((local.device for local in now.values()), None)
+        now = {weight: local for weight, local in now.items() if local.device == device}
+        if not now:
+            return
+        changes = [snapshots[weight].change(local, weight.hidden) for weight, local in now.items()]
+        record.tally = lost.count([snapshots[weight] for weight in now], changes).tolist()
+        record.keeps_remainders = all(
+            _keeps_remainder(optimizer, weight, local) for weight, local in now.items()
+        )
+
+
+def _keeps_remainder(optimizer: Optimizer, weight: Weight, local: Tensor) -> bool:
+    """Whether the optimizer's state holds what rounding took off, as a Kahan sum or a wider copy does.
+
+    Such a weight may rightly stand still for hundreds of steps. A remainder is known by its size: it has
+    either sign, and is nowhere above the spacing, however small the weight.
+    """
+    if weight.policy is not None and weight.policy.update != "nearest":
+        return False
+    positions = lost.positions_in(local)
+    values, info = local.take(positions).float(), torch.finfo(local.dtype)
+    bound = values.abs().clamp(min=info.tiny) * info.eps
+    for entry in optimizer.state.get(weight.param, {}).values():
+        if not internals.has_values(entry) or (state := weight.piece.local(entry)) is None:
+            continue
+        if internals.is_readable(state) and state.is_floating_point() and state.device == local.device:
+            kept = state.take(positions).float()
+            if any((rest.abs() <= bound).all() and (rest < 0).any() for rest in (kept, kept - values)):
+                return True
+    return False
