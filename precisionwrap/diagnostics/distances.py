@@ -80,8 +80,8 @@ class Pair:
         return [self._weights(), self._outputs(gradients), gradients, self._updates()]
 
     def _cut(self, tensor: TensorTrace) -> TensorTrace:
-        arrays = {k: v[: self.steps] for k, v in vars(tensor).items() if isinstance(v, np.ndarray)}
-        return replace(tensor, **arrays)
+        by_step = ("before", "after", "grad", "grad_norm")
+        return replace(tensor, **{name: getattr(tensor, name)[: self.steps] for name in by_step})
 
     def _common_factor(self) -> Array:
         """At each step, B's gradients over A's, if one factor relates them all from the start. Else ones.

@@ -231,10 +231,20 @@ def one_loss(first: Callable, second: Callable, factor: float = 2) -> Callable[[
     return lambda output, target: matching(first(output.tanh()), second(output.roll(1, 1))) * factor
 
 
-def check_exact(put_back: str) -> None:
-    model, alone, way = DistributedDataParallel(Net()), Net(), WAYS_TO_PUT_BACK[put_back]
+def check_put_back(way: str) -> None:
+    check_exact(WAYS_TO_PUT_BACK[way], factor=2)
+
+
+def check_snippet(code: str) -> None:
+    exec(code, names := {"torch": torch, "dist": dist})
+    check_exact(names["Gather"].apply, factor=1)
+
+
+def check_exact(gather: Callable[[Tensor], Tensor], factor: float) -> None:
+    """The gradient is that of one process with the whole batch."""
+    model, alone = DistributedDataParallel(Net()), Net()
     x, y = next(batches())
-    one_loss(way, way)(model(x), y).backward()
+    one_loss(gather, gather, factor)(model(x), y).backward()
     one_loss(torch.clone, torch.clone, 1)(alone(torch.cat(plain_gather(x))), y).backward()
     for got, expected in zip(model.parameters(), alone.parameters(), strict=True):
         torch.testing.assert_close(got.grad, expected.grad)

@@ -1,6 +1,7 @@
 """A planted fault gives its code and no other, its healthy twin gives none, and watching changes no bit."""
 
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -70,7 +71,12 @@ def test_tensors_that_ranks_never_share_are_a_note_and_not_drift(two_ranks: Call
 
 @pytest.mark.parametrize("put_back", rank_cases.WAYS_TO_PUT_BACK)
 def test_the_gather_that_is_called_clean_gives_the_exact_gradient(put_back: str, ranks: Callable) -> None:
-    ranks(2)(rank_cases.check_exact, put_back)
+    ranks(2)(rank_cases.check_put_back, put_back)
+
+
+def test_the_manuals_gather_gives_the_exact_gradient(ranks: Callable) -> None:
+    [snippet] = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "doctor.md").read_text())
+    ranks(2)(rank_cases.check_snippet, snippet)
 
 
 def test_an_optimizer_that_steps_late_is_a_note(tmp_path: Path) -> None:
