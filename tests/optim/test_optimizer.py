@@ -21,6 +21,7 @@ from tests.helpers import (
     rank,
     step,
     tensor,
+    wrapped_sgd,
 )  # fmt: skip
 from tests.zoo import LLAMA, SMALL, Case, randn, train, wrapped_adamw
 
