@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # What torch.compile, checkpoint_wrapper and FSDP1 insert into a module's path.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -24,6 +25,7 @@ DCP_RECORDS = frozenset(
     }
 )
 
+DispatchMode = TorchDispatchMode
 IncompatibleKeys = nn.modules.module._IncompatibleKeys
 # Like `torch.compiler.disable`, but it imports the compiler at the first call, not at the definition.
 never_compiled = torch._disable_dynamo

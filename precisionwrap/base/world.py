@@ -39,6 +39,13 @@ class World:
         dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def from_rank_0(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, group=self.group, group_src=0)
+        return values[0]
+
     def stack(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's 1-D tensor as the rows of one, on every rank."""
         if self.size == 1:

@@ -1,74 +1,194 @@
-"""What an export needs to know about a model, as plain data that a checkpoint can carry."""
+"""What an export holds, as plain data that a checkpoint can carry.
 
-import copy
-import re
+The model's own library decides: its saving code runs on stand-ins, and the layout records what it made of them.
+"""
+
+import dataclasses
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from torch import Tensor, nn
 
-from precisionwrap.base import torch_private
+from precisionwrap.base import modules
+from precisionwrap.checkpoint.skeleton import skeleton
+from precisionwrap.checkpoint.sources import LiveSource
+from precisionwrap.errors import CheckpointError
+from precisionwrap.libraries import diffusers, peft, transformers_files
+from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.runtime.runtime import Runtime
-from precisionwrap.shards.values import sample_positions
+from precisionwrap.shards.arrangement import Arrangement
+from precisionwrap.shards.tracing import NeedsValues, Tracer
+
+Library = Literal["transformers", "peft", "diffusers", "torch"]
 
 
-def export_layout(runtime: Runtime) -> dict[str, Any]:
-    """The weights file's name, each tensor's keys in it, and the text files that go beside it."""
-    model: Any = torch_private.uncompiled(runtime.model)
-    keys = {tensor.name: tensor.saved_names for tensor in runtime.plan.tensors if tensor.saved_names}
-    if hasattr(model, "active_peft_config"):
-        config = copy.deepcopy(model.active_peft_config)
-        config.inference_mode = True
-        # peft saves adapters without their name, and trained copies of modules under the module's own.
-        adapter = re.compile(rf"(\.modules_to_save)?\.{re.escape(model.active_adapter)}(?=\.|$)")
-        trainable = {tensor.name for tensor in runtime.plan.params if tensor.trainable}
-        keys = {
-            name: [adapter.sub("", key) for key in names]
-            for name, names in keys.items()
-            if name in trainable or adapter.search(name)
+@dataclass
+class Layout:
+    library: Library  # the one whose files these are
+    weights: dict[str, dict[str, Arrangement]]  # by file and key
+    texts: dict[str, str]  # by file
+    protected: dict[str, list[str]]  # by an export's dtype, the tensors that stay in fp32 all the same
+    # Sources that the library works out from the model's tensors, such as the prompt of a prompt encoder.
+    computed: dict[str, Tensor] = field(default_factory=dict)
+
+    def model_sources(self) -> list[str]:
+        """The names of the model's tensors that the export reads."""
+        arrangements = [arrangement for file in self.weights.values() for arrangement in file.values()]
+        names = dict.fromkeys(name for arrangement in arrangements for name in arrangement.sources())
+        return [name for name in names if name not in self.computed]
+
+    def as_plain(self) -> dict[str, Any]:
+        """All but `computed`, for JSON."""
+        weights = {
+            file: {key: dataclasses.asdict(arrangement) for key, arrangement in tensors.items()}
+            for file, tensors in self.weights.items()
         }
-        return {"file": "adapter_model.safetensors", "keys": keys, "texts": _texts(config)}
-    if hasattr(model, "save_pretrained") and hasattr(getattr(model, "config", None), "save_pretrained"):
-        config = copy.deepcopy(model.config)
-        config.architectures = [type(model).__name__]
-        texts = _texts(config)
-        if getattr(model, "generation_config", None) is not None:
-            texts["generation_config.json"] = model.generation_config.to_json_string()
-        retied = getattr(model, "all_tied_weights_keys", None) or {}  # from_pretrained ties these again
-        keys = {
-            name: [key for key in names if key not in retied] or names[:1] for name, names in keys.items()
+        return {"library": self.library, "weights": weights, "texts": self.texts, "protected": self.protected}
+
+
+def saved_layout(manifest: dict[str, Any], computed: dict[str, Tensor]) -> Layout:
+    """The layout that a checkpoint carries."""
+    plain = manifest["export"]
+    if "error" in plain:
+        raise CheckpointError(plain["error"])
+    if manifest["format"] == 1:  # It has one file, and for each tensor the keys that hold it as it is.
+        tensors = {
+            key: Arrangement(tuple(manifest["tensors"][name]["shape"]), name)
+            for name, keys in plain["keys"].items()
+            for key in keys
         }
-        return {"file": "model.safetensors", "keys": keys, "texts": texts}
-    return {"file": "model.safetensors", "keys": keys, "texts": {}}
+        library: Library = "transformers" if "config.json" in plain["texts"] else "torch"
+        return Layout(
+            "peft" if peft.CONFIG_FILE in plain["texts"] else library,
+            {plain["file"]: tensors},
+            plain["texts"],
+            {},
+        )
+    weights = {
+        file: {key: Arrangement.from_plain(arrangement) for key, arrangement in tensors.items()}
+        for file, tensors in plain["weights"].items()
+    }
+    return Layout(plain["library"], weights, plain["texts"], plain["protected"], computed)
 
 
-def _texts(config: Any) -> dict[str, str]:
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        return {file.name: file.read_text(encoding="utf-8") for file in sorted(Path(folder).iterdir())}
+@torch.no_grad()
+def export_layout(runtime: Runtime) -> Layout:
+    """The layout of a live model. Collective: rank 0 works it out for all."""
+    world, source = runtime.world, LiveSource(runtime)
+    whole: dict[str, Tensor] = {}
+    while True:
+        with world.together():
+            outcome = _attempt(runtime, whole) if world.rank == 0 else []
+        outcome = world.from_rank_0(outcome)
+        if isinstance(outcome, Layout):
+            return outcome
+        # Stand-ins would not do for these tensors. Gather them, and try again.
+        for name, spec in source.specs(outcome).items():
+            values = source.read(name, 0, spec.shape.numel()).exact
+            if world.rank == 0:
+                whole[name] = values.view(spec.shape).to("cpu", copy=True)
 
 
-def gather_origins(runtime: Runtime) -> dict[str, Any]:
-    """A sample of each trainable weight as training found it, and the dtype that it was dithered in."""
-    mine = {}
-    for shard in runtime.shards():
-        if shard.origin is not None and shard.owner:
-            positions = sample_positions(shard.plan.numel)
-            here = (positions >= shard.start) & (positions < shard.stop)
-            if here.any():
-                mine[shard.name] = (here.nonzero().flatten().tolist(), shard.origin[here].tolist())
-    parts = runtime.world.gather(mine)
-    origins = {}
-    for shard in runtime.shards():
-        if shard.origin is not None:
-            values, plan = torch.zeros_like(shard.origin), shard.plan
-            for indices, numbers in (part[shard.name] for part in parts if shard.name in part):
-                values[indices] = torch.tensor(numbers)
-            dithered = plan.dithered
-            origins[shard.name] = {
-                "values": values,
-                "dithered": dtype_name(plan.original_dtype) if dithered else None,
+def _attempt(runtime: Runtime, whole: dict[str, Tensor]) -> Layout | list[str]:
+    """The layout, or else the names of the tensors whose values are needed besides those in `whole`."""
+    try:
+        layout = _trace(runtime, whole)
+        _protect_computed(layout, runtime, whole)
+        return layout
+    except NeedsValues as need:
+        kinds = set(map(_kind, need.sources))
+        return [plan.name for plan in runtime.plan.tensors if _kind(plan.name) in kinds]
+    except Exception as error:
+        raise CheckpointError(
+            f"The model cannot be exported, since its library fails to save it: {type(error).__name__}: {error}"
+        ) from error
+
+
+def _kind(name: str) -> str:
+    """What is gathered at once: a whole prompt encoder, since peft runs it, or the same tensor of every layer."""
+    return peft.PROMPT_ENCODER if name.startswith(peft.PROMPT_ENCODER) else modules.starred(name)
+
+
+def _trace(runtime: Runtime, whole: dict[str, Tensor]) -> Layout:
+    tracer, tensors = Tracer(), {}
+    for plan in runtime.plan.tensors:
+        if plan.name in whole:
+            tensors[plan] = whole[plan.name]
+        elif plan.saved_names:
+            tensors[plan] = tracer.stand_in(
+                plan.name, plan.get().shape if plan.is_buffer else plan.shape, plan.storage
+            )
+    model = skeleton(runtime.model, tensors)
+    library = _library_of(model)
+    layout = Layout(library, {}, _texts(library, model), _protected(library, model, list(tensors)))
+
+    with tracer:
+        files = _saved_tensors(library, model, tensors)
+    for file, saved in files.items():
+        layout.weights[file] = {}
+        for key, tensor in saved.items():
+            if tensor.is_meta:
+                layout.weights[file][key] = tracer.arrangement(tensor)
+            else:
+                layout.computed[f"{file}:{key}"] = tensor.detach().cpu().flatten().clone()
+                layout.weights[file][key] = Arrangement(tuple(tensor.shape), f"{file}:{key}")
+    return layout
+
+
+def _protect_computed(layout: Layout, runtime: Runtime, whole: dict[str, Tensor]) -> None:
+    """What is computed from a protected tensor is protected too. Narrow the others, and see what stays fp32."""
+    for names in layout.protected.values():
+        if whole.keys() & set(names):
+            narrow = {
+                name: value.float() if name in names else value.bfloat16() for name, value in whole.items()
             }
-    return origins
+            names += [
+                name
+                for name, value in _trace(runtime, narrow).computed.items()
+                if value.dtype == torch.float32
+            ]
+
+
+def _library_of(model: nn.Module) -> Library:
+    if peft.holds_adapters(model):
+        return "peft"
+    if diffusers.is_its_model(model):
+        return "diffusers"
+    return "transformers" if transformers_files.has_its_config(model) else "torch"
+
+
+def _saved_tensors(
+    library: Library, model: nn.Module, tensors: dict[TensorPlan, Tensor]
+) -> dict[str, dict[str, Tensor]]:
+    state = {name: tensor for plan, tensor in tensors.items() for name in plan.saved_names}
+    if library == "peft":
+        return peft.saved_tensors(model, state, {plan.name for plan in tensors if plan.trainable})
+    if library == "transformers":
+        return transformers_files.saved_tensors(model, state)
+    return {diffusers.WEIGHTS_FILE if library == "diffusers" else "model.safetensors": state}
+
+
+def _texts(library: Library, model: Any) -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        if library == "peft":
+            peft.save_configs(model, folder)
+        if library == "diffusers":
+            model.save_config(folder)
+        if library == "transformers" or transformers_files.is_its_model(model):
+            transformers_files.save_configs(model, folder)
+        files = sorted(file for file in folder.rglob("*") if file.is_file())
+        return {file.relative_to(folder).as_posix(): file.read_text(encoding="utf-8") for file in files}
+
+
+def _protected(library: Library, model: nn.Module, plans: list[TensorPlan]) -> dict[str, list[str]]:
+    names, protected = [plan.name for plan in plans], {}
+    if library == "transformers":
+        protected = transformers_files.protected_names(model, names)
+    if library == "diffusers":
+        protected = diffusers.protected_names(model, names)
+    return {dtype_name(dtype): kept for dtype, kept in protected.items()}

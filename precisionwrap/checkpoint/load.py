@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from precisionwrap.checkpoint import folder
+from precisionwrap.checkpoint import folder, frozen
+from precisionwrap.checkpoint.folder import STATE_FILE
 from precisionwrap.checkpoint.optimizer_state import Conversions, OptimizerState
-from precisionwrap.checkpoint.save import STATE_FILE
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some, warn
 from precisionwrap.policy import as_plain
@@ -39,6 +39,7 @@ def load_checkpoint(
             raise CheckpointError(f"{path} holds no optimizer state. Load it without the optimizer.")
         if moments:
             moments.check(state["optimizer"])
+    frozen.require_same(runtime, state.get("frozen", {}), path)
 
     changes = [
         f"{key} was {manifest['policy'][key]}"

@@ -1,24 +1,26 @@
 """`save_checkpoint`."""
 
+import copy
 import io
 import os
 import pickle
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precisionwrap.checkpoint import folder, tensors
-from precisionwrap.checkpoint.layout import export_layout, gather_origins
+from precisionwrap.base.nested import tensors_in
+from precisionwrap.checkpoint import folder, frozen, tensors
+from precisionwrap.checkpoint.layout import Layout, export_layout
 from precisionwrap.checkpoint.optimizer_state import OptimizerState
+from precisionwrap.checkpoint.origins import gather_origins
 from precisionwrap.checkpoint.tensors import Piece
 from precisionwrap.errors import CheckpointError
 from precisionwrap.policy import as_plain
 from precisionwrap.runtime.runtime import Runtime, runtime_of
-
-STATE_FILE = "state.pt"
 
 
 def save_checkpoint(
@@ -38,8 +40,11 @@ def save_checkpoint(
     """
     runtime = runtime_of(model)
     world = runtime.world
+    layout, export_entry = _layout_or_why_not(runtime)
+    left_out = _left_out(runtime, layout, trainable_only)
     with world.together():
-        pieces, index = _model_pieces(runtime, trainable_only)
+        _refuse_shards(extra, runtime)
+        pieces, index = _model_pieces(runtime, left_out)
         moments = None if optimizer is None else OptimizerState(optimizer, runtime)
         moment_pieces, mine = moments.collect() if moments else ({}, {})
     params = {name: entry for part in reversed(world.gather(mine)) for name, entry in part.items()}
@@ -47,25 +52,77 @@ def save_checkpoint(
         "extra": extra,
         "optimizer": moments and moments.summary(params),
         "origins": gather_origins(runtime),
+        "frozen": frozen.fingerprints(runtime, left_out),
+        "computed": layout.computed if layout else {},
         "reloads": runtime.reloads,
     }
     with world.together():
-        content = _serialise(state) if world.rank == 0 else b""
-        manifest = {"policy": as_plain(runtime.policy), "tensors": index, "export": export_layout(runtime)}
+        content = _serialise(_with_python_numbers(state)) if world.rank == 0 else b""
+    manifest = {"policy": as_plain(runtime.policy), "tensors": index, "export": export_entry}
 
     def write(data: Path) -> None:
         tensors.write(data, pieces | moment_pieces, world)
         with world.together():
             if world.rank == 0:
-                folder.write_durably(data / STATE_FILE, content)
+                folder.write_durably(data / folder.STATE_FILE, content)
 
     folder.publish(Path(path), manifest, write, world)
 
 
-def _model_pieces(runtime: Runtime, trainable_only: bool) -> tuple[dict[str, Piece], dict[str, Any]]:
+def _layout_or_why_not(runtime: Runtime) -> tuple[Layout | None, dict[str, Any]]:
+    """The export's layout, and the manifest's entry for it. A model that cannot be exported is still saved."""
+    try:
+        layout = export_layout(runtime)
+    except CheckpointError as error:
+        return None, {"error": str(error)}
+    return layout, layout.as_plain()
+
+
+def _left_out(runtime: Runtime, layout: Layout | None, trainable_only: bool) -> set[str]:
+    """The frozen weights that are not saved. Some belong to an adapter's files, and those always are."""
+    of_adapters = set(layout.model_sources()) if layout and layout.library == "peft" else set()
+    return {
+        plan.name
+        for plan in runtime.plan.params
+        if plan.opaque or (trainable_only and not plan.trainable and plan.name not in of_adapters)
+    }
+
+
+def _refuse_shards(extra: Any, runtime: Runtime) -> None:
+    """Every rank would load rank 0's part of such a tensor as its own."""
+    sharded = [shard for shard in runtime.shards() if 0 < len(shard.local) < shard.plan.numel]
+    addresses = {shard.local.data_ptr() for shard in sharded}
+    for tensor in tensors_in(extra):
+        if _is_distributed(tensor) or (not tensor.is_sparse and tensor.data_ptr() in addresses):
+            raise CheckpointError(
+                "extra holds a tensor that is only one rank's part of a whole. Pass whole tensors, such as "
+                "those of full_state_dict(model) or tensor.full_tensor(), or save it as a model of its own."
+            )
+
+
+def _is_distributed(tensor: Tensor) -> bool:
+    return type(tensor).__module__.startswith("torch.distributed")
+
+
+def _with_python_numbers(value: Any) -> Any:
+    """numpy's numbers load only by running code. A schedule written with numpy makes the rate one of them."""
+    if isinstance(value, np.number | np.bool_):
+        return value.item()
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_with_python_numbers, value))
+    if isinstance(value, dict):
+        converted = copy.copy(value)  # of the same kind, such as MultiStepLR's Counter
+        converted.clear()
+        for key, item in value.items():
+            converted[_with_python_numbers(key)] = _with_python_numbers(item)
+        return converted
+    return value
+
+
+def _model_pieces(runtime: Runtime, left_out: set[str]) -> tuple[dict[str, Piece], dict[str, Any]]:
     pieces, index = {}, {}
     for shard in runtime.shards():
-        saved = shard.plan.trainable or not (trainable_only or shard.plan.opaque)
+        saved = shard.name not in left_out
         index[shard.name] = {"shape": list(shard.shape), "saved": saved}
         if saved and shard.owner:
             pieces[f"model.{shard.name}"] = Piece(shard.local, shard.shape, shard.start)

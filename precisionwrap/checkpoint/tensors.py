@@ -3,7 +3,7 @@
 import math
 import pickle
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from precisionwrap.base.torch_private import DCP_RECORDS
 from precisionwrap.base.world import World
 from precisionwrap.errors import CheckpointError
+from precisionwrap.shards import arrangement
 
 
 @dataclass(frozen=True)
@@ -31,27 +32,10 @@ class Piece:
     def boxes(self) -> Iterator[tuple[dcp.ChunkStorageMetadata, Tensor]]:
         """The same elements as the rectangular chunks that DCP knows, each a view of `values`."""
         done = 0
-        for offsets, sizes in _boxes(self.shape, self.start, self.start + len(self.values)):
+        for offsets, sizes in arrangement.boxes(self.shape, self.start, self.start + len(self.values)):
             chunk = dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
             yield chunk, self.values[done : done + math.prod(sizes)].view(sizes)
             done += math.prod(sizes)
-
-
-def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """The rest of a row, then whole rows, then the start of a row; and the same again inside those two."""
-    if not shape and start < stop:
-        yield (), ()
-        return
-    row = math.prod(shape[1:])
-    while start < stop:
-        index, inside = divmod(start, row)
-        if inside == 0 and (rows := (stop - start) // row):
-            yield (index, *[0] * (len(shape) - 1)), (rows, *shape[1:])
-            start += rows * row
-        else:
-            end = min(row, inside + stop - start)
-            yield from (((index, *at), (1, *size)) for at, size in _boxes(shape[1:], inside, end))
-            start += end - inside
 
 
 def write(folder: Path, pieces: dict[str, Piece], world: World) -> None:
@@ -61,7 +45,7 @@ def write(folder: Path, pieces: dict[str, Piece], world: World) -> None:
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             dcp.save(
                 {},
-                storage_writer=dcp.FileSystemWriter(folder),
+                storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
                 planner=_Writing(pieces),
                 process_group=world.group,
                 no_dist=world.size == 1,
@@ -77,6 +61,7 @@ class _Writing(dcp.DefaultSavePlanner):
     def __init__(self, pieces: dict[str, Piece]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._items, self._views = [], {}
+        self._on_host = torch.empty(0)
         for key, piece in pieces.items():
             for chunk, view in piece.boxes():
                 index = MetadataIndex(key, chunk.offsets)
@@ -88,7 +73,11 @@ class _Writing(dcp.DefaultSavePlanner):
         return dcp.SavePlan(self._items)
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        return self._views[write_item.index]
+        # torch keeps every tensor that it has written until the file ends, which would put a rank's whole state
+        # in host memory. It does not copy ahead here, so the last one is written by now and can be emptied.
+        self._on_host.untyped_storage().resize_(0)
+        self._on_host = self._views[write_item.index].detach().to("cpu", copy=True)
+        return self._on_host
 
 
 class Reader:

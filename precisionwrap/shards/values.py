@@ -9,7 +9,9 @@ from precisionwrap.numerics import noise, rounding
 from precisionwrap.policy import Policy
 from precisionwrap.shards.shard import Shard, sample_positions
 
-_CHUNK = 1 << 18  # elements at a time, which bounds the temporaries
+# Elements at a time, which bounds the temporaries. A CPU is fastest within its cache. An accelerator waits for
+# each file to open and each operation to start, so it takes fewer, larger chunks.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 18, 1 << 22
 
 
 def full_precision(weight: Tensor, hidden: Tensor | None) -> Tensor:
@@ -37,7 +39,8 @@ def store(shard: Shard, values: Tensor, policy: Policy, reload: int = 0) -> None
 def store_from(shard: Shard, read: Callable[[int, int], Tensor], policy: Policy, reload: int = 0) -> None:
     """`read` gives a range of the flattened whole."""
     local = shard.local
-    for start, stop in noise.chunks(shard.start, shard.stop, _CHUNK):
+    chunk = _CPU_CHUNK if local.is_cpu else _ACCELERATOR_CHUNK
+    for start, stop in noise.chunks(shard.start, shard.stop, chunk):
         here = slice(start - shard.start, stop - shard.start)
         values = read(start, stop).to(local.device)
         if values.dtype == shard.plan.dither_dtype:

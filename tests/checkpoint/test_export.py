@@ -1,12 +1,15 @@
 import warnings
+from unittest import mock
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import precisionwrap as pw
+from precisionwrap.checkpoint import export
 from precisionwrap.checkpoint.export import export_checkpoint
 from precisionwrap.errors import CheckpointError, PrecisionWarning
 from tests.helpers import DEVICE, NO_CLIP, Dot, assert_identical, eager, on_ranks, rank, step, wrapped_sgd
@@ -98,3 +101,25 @@ def test_it_warns_when_the_dtype_rounds_the_work_away(backend, tmp_path):
             pw.export(model, tmp_path / "out", dtype)
     with pytest.raises(CheckpointError, match="w would overflow float16"):
         pw.export(trained(1e6), tmp_path / "out", "fp16")
+
+
+class LargestTensor(TorchDispatchMode):
+    """The size, in fp32 elements, of the largest tensor that an operation has made."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor and not (func.is_view or result.is_meta):
+            self.elements = max(self.elements, result.numel() * result.itemsize // 4)
+        return result
+
+
+@on_ranks("single", "fsdp1", "fsdp2")
+def test_temporaries_do_not_grow_with_a_tensor(backend, tmp_path):
+    values = torch.randn(50_000, generator=torch.Generator().manual_seed(0))
+    model = pw.wrap_model(Dot(values), "bf16_master24", backend)
+    with mock.patch.object(export, "CHUNK", 4096), LargestTensor() as largest:
+        pw.export(model, tmp_path, "fp32")
+    assert largest.elements == 4096
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors")["w"], values, rtol=2**-15, atol=0)

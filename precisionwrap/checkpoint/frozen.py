@@ -1,0 +1,68 @@
+"""Recognising the frozen weights that a checkpoint leaves out. Adapters mean nothing on other ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precisionwrap.errors import CheckpointError, some
+from precisionwrap.numerics.noise import chunks
+from precisionwrap.policy.fields import dtype_name
+from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.shards.shard import Shard, sample_positions
+
+_CHUNK = 1 << 22  # elements at a time, which bounds the temporaries
+_SAMPLE = 256  # the most places that `sample_positions` gives
+_AS_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Another policy may store the same weights in a 16-bit dtype. These allow for either one's rounding.
+_RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2**-7, 2**-24
+
+
+def fingerprints(runtime: Runtime, names: set[str]) -> dict[str, dict[str, Any]]:
+    """For each of these weights, its dtype, the sum of its bits and a sample. The same on any layout. Collective."""
+    world = runtime.world
+    shards = [shard for shard in runtime.shards() if shard.name in names and not shard.plan.opaque]
+    if not shards:
+        return {}
+    sums = torch.zeros(len(shards), dtype=torch.int64, device=world.device)
+    samples = torch.zeros(len(shards), _SAMPLE, device=world.device)
+    for index, shard in enumerate(shards):
+        if shard.owner:
+            _add_part(shard, sums[index], samples[index])
+    if world.size > 1:
+        for part in (sums, samples):
+            torch.distributed.all_reduce(part, group=world.group)
+    return {
+        shard.name: {"dtype": dtype_name(shard.plan.storage), "sum": total, "sample": sample}
+        for shard, total, sample in zip(shards, sums.tolist(), samples.cpu(), strict=True)
+    }
+
+
+def _add_part(shard: Shard, total: Tensor, sample: Tensor) -> None:
+    local = shard.local
+    for start, stop in chunks(0, len(local), _CHUNK):
+        total += local[start:stop].view(_AS_INTEGER[min(local.itemsize, 8)]).sum(dtype=torch.int64)
+    positions = sample_positions(shard.plan.numel)
+    (places,) = ((positions >= shard.start) & (positions < shard.stop)).nonzero(as_tuple=True)
+    if local.is_floating_point() and local.itemsize > 1:
+        sample[places.to(local.device)] = local[(positions[places] - shard.start).to(local.device)].float()
+
+
+def require_same(runtime: Runtime, saved: dict[str, dict[str, Any]], path: object) -> None:
+    """Raise on every rank unless the model has the weights of these fingerprints. Collective."""
+    changed = [
+        name for name, now in fingerprints(runtime, set(saved)).items() if not _agree(now, saved[name])
+    ]
+    if changed:
+        raise CheckpointError(
+            f"{path} was trained on other frozen weights: {some(changed, 3)} changed since. Load the base "
+            "model that it was saved with. To move adapters to another base, export them and load that with peft."
+        )
+
+
+def _agree(now: dict[str, Any], then: dict[str, Any]) -> bool:
+    if now["dtype"] == then["dtype"] and now["sum"] != then["sum"]:
+        return False
+    return torch.allclose(
+        now["sample"], then["sample"], _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING, equal_nan=True
+    )

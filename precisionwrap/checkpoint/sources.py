@@ -1,0 +1,113 @@
+"""Where an export's values come from: a live model's shards, or a checkpoint."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from precisionwrap.checkpoint.tensors import Reader
+from precisionwrap.errors import CheckpointError, some
+from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.shards.shard import Shard
+from precisionwrap.shards.values import full_precision
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class Values(NamedTuple):
+    """A range of a flattened tensor."""
+
+    stored: Tensor  # in its storage dtype
+    exact: Tensor  # with any hidden bits
+
+
+class Source(Protocol):
+    """A model's tensors, each by its first name."""
+
+    def specs(self, names: list[str]) -> dict[str, Spec]:
+        """Raises `CheckpointError` if a tensor cannot be read."""
+
+    def read(self, name: str, start: int, stop: int) -> Values: ...
+
+
+class LiveSource:
+    """Reading is collective: all ranks ask for the same ranges, and all get them."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._world, self._is_sharded = runtime.world, runtime.backend.is_sharded
+        self._plans = {plan.name: plan for plan in runtime.plan.tensors}
+        self._shards = {shard.name: shard for shard in runtime.shards()}
+
+    def specs(self, names: list[str]) -> dict[str, Spec]:
+        plans = [self._plans[name] for name in names]
+        _refuse_absent([plan.name for plan in plans if plan.opaque], "are quantised tensor subclasses")
+        # A buffer may have been replaced by one of another shape.
+        return {
+            plan.name: Spec(plan.get().shape if plan.is_buffer else plan.shape, plan.storage)
+            for plan in plans
+        }
+
+    def read(self, name: str, start: int, stop: int) -> Values:
+        shard = self._shards.get(name)
+        if shard is None:
+            plan = self._plans[name]
+            buffer = plan.get().detach().reshape(-1)[start:stop].to(plan.storage, copy=True)
+            self._world.broadcast(buffer)
+            return Values(buffer, buffer)
+        stored = self._gather(shard, shard.local, start, stop)
+        hidden = None if shard.hidden is None else self._gather(shard, shard.hidden, start, stop)
+        return Values(stored, full_precision(stored, hidden))
+
+    def _gather(self, shard: Shard, piece: Tensor, start: int, stop: int) -> Tensor:
+        """A range of the whole, from each rank's `piece`, which is laid out like its shard."""
+        if not self._is_sharded:
+            return piece[start:stop]
+        values = piece.new_zeros(stop - start)
+        begin, end = max(start, shard.start), min(stop, shard.stop)
+        if shard.owner and begin < end:
+            values[begin - start : end - start] = piece[begin - shard.start : end - shard.start]
+        if self._world.size > 1:
+            # Each byte has one owner, so a sum of bytes is exact in any dtype.
+            dist.all_reduce(values.view(torch.uint8), group=self._world.group)
+        return values
+
+
+class CheckpointSource:
+    def __init__(self, reader: Reader, index: dict[str, Any]) -> None:
+        """`index` is the manifest's `tensors`."""
+        self._reader, self._index = reader, index
+        self._held: dict[str, Tensor] = {}
+
+    def specs(self, names: list[str]) -> dict[str, Spec]:
+        _refuse_absent(
+            [name for name in names if not self._index[name]["saved"]], "were left out of the checkpoint"
+        )
+        specs = {}
+        for name in names:
+            has_elements = f"model.{name}" in self._reader
+            dtype = self._reader.dtype(f"model.{name}") if has_elements else torch.float32
+            specs[name] = Spec(torch.Size(self._index[name]["shape"]), dtype)
+        return specs
+
+    def read(self, name: str, start: int, stop: int) -> Values:
+        keys = f"model.{name}", f"hidden.{name}"
+        if keys[0] not in self._held:
+            # torch loads a rank's whole part of a tensor for any range of it, so hold one tensor at a time.
+            self._held.clear()
+            self._held.update({key: self._reader.read(key) for key in keys if key in self._reader})
+        stored = self._held[keys[0]][start:stop]
+        hidden = self._held[keys[1]][start:stop] if keys[1] in self._held else None
+        return Values(stored, full_precision(stored, hidden))
+
+
+def _refuse_absent(names: list[str], why: str) -> None:
+    if names:
+        raise CheckpointError(
+            f"{some(names)} {why}, so the export would be incomplete. Export a model with plain weights."
+        )
