@@ -31,9 +31,9 @@ eval_every: null      # steps; held-out loss is always measured before and after
 sample_tokens: 48     # length of the sample generated at the end; 0 for none
 
 output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}
-save_every: null      # steps; SIGTERM saves in any case
+save_every: null      # steps; SIGTERM, SIGINT and SIGHUP save in any case
 keep_checkpoints: 2   # the newest ones; null keeps all
-resume: false         # true for the newest checkpoint in output_dir, or a path
+resume: false         # true for the newest whole checkpoint in output_dir, or a path
 dry_run: false        # print the plan and the training state per rank, and load no weights
 
 # Hydra runs in every rank, so it writes nothing. Rank 0 makes the job's one folder.

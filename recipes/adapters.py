@@ -1,4 +1,4 @@
-"""LoRA with peft: adding adapters, and merging them into the base."""
+"""LoRA with peft: finding the base, and adding adapters to it."""
 
 import os
 from typing import Any
@@ -8,18 +8,24 @@ import torch
 from precisionwrap.errors import closest
 from recipes.config import LoraConfig
 from recipes.errors import RecipeError, explained
-from recipes.folder import staged
+from recipes.folder import staged, write_config
 from recipes.job import Job
-from recipes.models import describe_model
 
 
 def locate_base(job: Job, base: Any) -> None:
     """Adapters record their base's name, which must find it from any working directory."""
-    base.name_or_path = base.config.name_or_path = _base_name(job)
+    base.name_or_path = base.config.name_or_path = base_name(job)
+    folder = job.folder.path / "base"
     with job.world.together():
-        if job.config.model.name is None and job.world.rank == 0:  # a random base exists nowhere else
-            with staged(job.folder.path / "base") as folder:
-                base.save_pretrained(folder)
+        # A random base exists nowhere else. One that checkpoints were trained on is never replaced.
+        if (
+            job.config.model.name is None
+            and job.world.rank == 0
+            and not (job.folder.starts and folder.exists())
+        ):
+            write_config(job.folder.path, job.config)  # which shows a later run that the folder is a run's
+            with staged(folder) as staging:
+                base.save_pretrained(staging)
 
 
 def add_adapters(base: Any, config: LoraConfig, seed: int) -> Any:
@@ -55,23 +61,6 @@ def add_adapters(base: Any, config: LoraConfig, seed: int) -> Any:
     return model
 
 
-def export_merged(job: Job) -> None:
-    """Add the adapters to the base in fp32, and store that: in bf16, small updates would round away."""
-    import peft
-    from transformers import AutoModelForCausalLM
-
-    # Last, and with no collective after it: the other ranks would time out waiting for a large model.
-    if job.world.rank:
-        return
-    description = describe_model(job.config.model)
-    base = AutoModelForCausalLM.from_pretrained(_base_name(job), config=description, dtype=torch.float32)
-    model = peft.PeftModel.from_pretrained(base, job.folder.path / "model", torch_device="cpu")
-    with staged(job.folder.path / "merged") as folder:
-        model.merge_and_unload(safe_merge=True).save_pretrained(folder)
-        job.tokenizer.save_pretrained(folder)
-    job.log.say(f"The merged model is in {job.folder.path / 'merged'}")
-
-
-def _base_name(job: Job) -> str:
+def base_name(job: Job) -> str:
     name = job.config.model.name or str(job.folder.path / "base")
     return os.path.abspath(name) if os.path.isdir(name) else name

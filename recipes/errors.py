@@ -1,5 +1,6 @@
 """Mistakes that a user can put right. They end a run with a short message, not a traceback."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,9 +16,15 @@ class Unavailable(RecipeError):
 
 
 class Stopped(BaseException):
-    """SIGTERM ended the run in good order. After an `Exception`, a sweep would start its next job."""
+    """A signal ended the run in good order. After an `Exception`, a sweep would start its next job."""
 
-    code = 143  # what a shell reports for SIGTERM
+    def __init__(self, number: int, outcome: str, finished: bool = False) -> None:
+        super().__init__(number, outcome, finished)
+        self.number, self.outcome, self.finished = number, outcome, finished
+        self.code = 128 + number  # what a shell reports for that signal
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.number).name}{self.outcome}"
 
 
 MISTAKES = (RecipeError, PolicyError)

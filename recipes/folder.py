@@ -1,27 +1,39 @@
 """A job's one output folder, and the checkpoints in it. Rank 0 decides, and tells the others."""
 
+import itertools
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import filelock
+import yaml
 
 from precisionwrap.base.world import World
+from precisionwrap.checkpoint import folder as checkpoint_folder
 from recipes.config import Config
 from recipes.errors import RecipeError, explained
 
+_LEFT_BY_A_KILL = re.compile(r"\.step-\d+\.partial|\.old-step-\d+")
+
 
 class RunFolder:
-    """`resume_from` is the checkpoint that the run starts at, if any."""
+    """Where a run writes. It deletes and overwrites only what a run has written.
+
+    Attributes:
+        starts: The checkpoints that the run may start at, newest first.
+        resume_from: The one that it has loaded, if any.
+    """
 
     def __init__(self, config: Config, world: World) -> None:
         self._config, self._world = config, world
         # Each rank has read its own clock for the default name.
-        self.path = world.gather(config.output_dir)[0]
+        self.path = world.from_rank_0(config.output_dir)
+        self.starts: list[Path] = []
         self.resume_from: Path | None = None
-        self._find_start()  # now, to fail before the data is read
+        self._inspect()  # now, to fail before the data is read
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -30,7 +42,7 @@ class RunFolder:
             with self._world.together():
                 if self._world.rank == 0:
                     stack.callback(self._lock().release)
-            self._find_start()  # again: the last holder may have saved since
+            self._inspect()  # again: the last holder may have saved since
             with self._world.together():
                 if not (self.path / ".lock").exists():
                     raise RecipeError(
@@ -47,9 +59,18 @@ class RunFolder:
         with self._world.together():
             if self._world.rank == 0 and keep is not None:
                 with writing(self.path):
-                    for old in checkpoints(self.path)[:-keep]:
-                        # Renamed first, so that a kill leaves no half of one under a checkpoint's name.
-                        shutil.rmtree(old.rename(old.with_name(f".old-{old.name}")))
+                    for old in list(filter(checkpoint_folder.is_checkpoint, checkpoints(self.path)))[:-keep]:
+                        checkpoint_folder.remove(old)
+
+    def set_aside(self, damaged: list[Path]) -> None:
+        """Rename this run's damaged checkpoints, whose steps it will run and save again."""
+        with self._world.together():
+            if self._world.rank == 0:
+                with writing(self.path):
+                    for path in checkpoints(self.path):
+                        if path.resolve() in damaged:
+                            names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
+                            path.rename(next(name for name in names if not name.exists()))
 
     def _lock(self) -> filelock.BaseFileLock:
         with writing(self.path):
@@ -61,39 +82,85 @@ class RunFolder:
                 raise RecipeError(
                     f"Another job writes to {self.path}. Stop it, or give another output_dir."
                 ) from None
-            for unfinished in (self.path / "checkpoints").glob(".*step-*"):
-                shutil.rmtree(unfinished)
+            for unfinished in (self.path / "checkpoints").glob(".*"):
+                if _LEFT_BY_A_KILL.fullmatch(unfinished.name):
+                    shutil.rmtree(unfinished)
         return lock
 
-    def _find_start(self) -> None:
+    def _inspect(self) -> None:
         with self._world.together():
-            start = self._start() if self._world.rank == 0 else None
-        self.resume_from = self._world.gather(start)[0]
+            if self._world.rank == 0:
+                own = [path.resolve() for path in checkpoints(self.path)]
+                self.starts = self._named_checkpoints(own)[::-1]
+                self._refuse_other_run(own)
+                self._refuse_foreign_files(resuming=bool(own))
+        self.starts = self._world.from_rank_0(self.starts)
 
-    def _start(self) -> Path | None:
-        resume, own = self._config.resume, checkpoints(self.path)
-        start = own[-1].resolve() if resume and own else None
-        if isinstance(resume, Path):
-            found = [resume] if (resume / "manifest.json").is_file() else checkpoints(resume)
-            if not found:
-                raise RecipeError(
-                    f"resume is '{resume}', which is neither a checkpoint nor a run's folder with one. "
-                    "Give a path such as RUN/checkpoints/step-000100."
-                )
-            start = found[-1].resolve()
-        if own and own[-1].resolve() == start:
-            return start
-        if own:
+    def _named_checkpoints(self, own: list[Path]) -> list[Path]:
+        resume = self._config.resume
+        if not isinstance(resume, Path):
+            return own if resume else []
+        found = [resume] if (resume / "manifest.json").is_file() else checkpoints(resume)
+        if not found:
+            raise RecipeError(
+                f"resume is '{resume}', which is neither a checkpoint nor a run's folder with one. "
+                "Give a path such as RUN/checkpoints/step-000100."
+            )
+        return [path.resolve() for path in found]
+
+    def _refuse_other_run(self, own: list[Path]) -> None:
+        if own and own[-1:] != self.starts[:1]:
             raise RecipeError(
                 f"{self.path} holds checkpoints up to {own[-1].name}, which this run would overwrite. "
-                "Continue from the newest with resume=true, move them away, or give another output_dir."
+                "Continue from the newest whole one with resume=true, move them away, or give another output_dir."
             )
-        if (self.path / "model").exists():
+        if not own and (self.path / "model").exists():
             raise RecipeError(
                 f"{self.path} holds a finished run's model, and no checkpoint. Delete it, or give another "
                 "output_dir."
             )
-        return start
+
+    def _refuse_foreign_files(self, resuming: bool) -> None:
+        """An earlier run's config.yaml tells which of the names that this run will write are a run's."""
+        config, earlier = self._config, _earlier_config(self.path)
+        had_lora = earlier.get("lora") or {}
+        unclaimed = []
+        if not (earlier or resuming):
+            unclaimed += ["config.yaml", "metrics.jsonl", "summary.json"]
+        if (
+            config.lora
+            and config.lora.merge
+            and not (had_lora.get("merge") and (self.path / "model").exists())
+        ):
+            unclaimed.append("merged")
+        if config.lora and config.model.name is None and not (had_lora and earlier["model"]["name"] is None):
+            unclaimed.append("base")
+        for name in unclaimed:
+            if (self.path / name).exists():
+                raise RecipeError(
+                    f"{self.path / name} is not this run's, and the run would overwrite it. Move it away, or "
+                    "give another output_dir."
+                )
+
+
+def write_config(folder: Path, config: Config) -> None:
+    values = config.plain() | {"output_dir": str(folder)}
+    with writing(folder):
+        staging = folder / ".config.yaml.new"
+        staging.write_text(yaml.safe_dump(values, sort_keys=False), "utf-8")
+        staging.replace(folder / "config.yaml")
+
+
+def _earlier_config(folder: Path) -> dict[str, Any]:
+    """What `write_config` wrote there, or nothing if the file is missing or another program's."""
+    try:
+        values = yaml.safe_load((folder / "config.yaml").read_bytes())
+        is_a_runs = (
+            "param_dtype" in values["policy"] and "name" in values["model"] and "keep_checkpoints" in values
+        )
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        return {}
+    return values if is_a_runs else {}
 
 
 def checkpoints(run: Path) -> list[Path]:
@@ -109,13 +176,16 @@ def writing(path: Path) -> AbstractContextManager[None]:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `path` only when it is whole."""
-    staging, old = (path.with_name(f".{path.name}.{word}") for word in ("new", "old"))
+    """A folder to fill. A new one becomes `path` only when it is whole.
+
+    One that exists is filled in place, so that what a user has added to it stays.
+    """
     with writing(path):
-        for leftover in (staging, old):
-            shutil.rmtree(leftover, ignore_errors=True)
-        yield staging
         if path.exists():
-            path.rename(old)
+            yield path
+            return
+        staging = path.with_name(f".{path.name}.new")
+        shutil.rmtree(staging, ignore_errors=True)  # left by a kill
+        staging.mkdir()
+        yield staging
         staging.rename(path)
-        shutil.rmtree(old, ignore_errors=True)

@@ -16,7 +16,7 @@ from recipes.results import export_model, show_sample
 def finetune(job: Job) -> None:
     config = job.config
 
-    # On a sharded backend the model is still empty here, and each rank reads only its part of `weights`.
+    # The model is still empty here, and each rank reads only its part of `weights`.
     model, weights = load_model(job)
     loss = ChunkedLoss(model)
     model = pw.wrap_model(model, config.policy, config.backend, mesh=job.mesh, weights=weights)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from recipes.errors import RecipeError, explained
 
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _WAY_OUT = (
     "Check the name and the network, run `hf auth login` for a gated model, give a folder, "
     "or use model=tiny, which needs no network."
@@ -34,6 +35,20 @@ def require_reachable(name: str) -> None:
     if not Path(name).is_dir() and hub.try_to_load_from_cache(name, "config.json") is None:
         with suppress(hub.errors.HfHubHTTPError):  # the hub answered, and transformers explains its answers
             hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=30)
+
+
+def processor_files(name: str | None, *, download: bool) -> list[Path]:
+    """The files with which a multimodal model prepares images, video or audio."""
+    from transformers.utils.hub import cached_file
+
+    if name is None:
+        return []
+    optional = {
+        "_raise_exceptions_for_missing_entries": False,
+        "_raise_exceptions_for_connection_errors": False,
+    }
+    found = [cached_file(name, file, local_files_only=not download, **optional) for file in _PROCESSOR_FILES]
+    return [Path(file) for file in found if file]
 
 
 def weight_folder(name: str) -> Path | None:

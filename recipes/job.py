@@ -1,7 +1,6 @@
 """What a rank has before it has a model: its peers, its data, the output folder and the log."""
 
 import logging
-import signal
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,10 +14,11 @@ from precisionwrap.base.world import World, connect
 from precisionwrap.errors import warn
 from recipes.config import Config
 from recipes.data.corpus import Data, prepare
-from recipes.errors import RecipeError, brief
+from recipes.errors import RecipeError, Stopped, brief
 from recipes.folder import RunFolder
 from recipes.log import Log
 from recipes.optimizers import check_optimizer
+from recipes.signals import StopRequests
 from recipes.tokenizer import load_tokenizer
 
 
@@ -31,6 +31,7 @@ class Job:
     data: Data
     folder: RunFolder
     log: Log
+    stop: StopRequests
 
 
 Recipe = Callable[[Job], None]
@@ -40,6 +41,7 @@ def run_job(recipe: Recipe, config: Config) -> None:
     """Be one rank of a job. What is cheap to check is checked before the recipe loads a model."""
     world = connect()
     with ExitStack() as stack:
+        stop = stack.enter_context(StopRequests())
         stack.enter_context(_one_voice(world))
         folder = RunFolder(config, world)
         with world.together():
@@ -58,21 +60,16 @@ def run_job(recipe: Recipe, config: Config) -> None:
             else None
         )
         try:
-            recipe(Job(config, world, mesh, tokenizer, data, folder, log))
+            recipe(Job(config, world, mesh, tokenizer, data, folder, log, stop))
         except torch.OutOfMemoryError as error:
             raise RecipeError(
                 f"{brief(error)} Lower batch_size and raise grad_accum, or use activations=recompute "
                 "or policy=bf16_sr."
             ) from error
-
-
-@contextmanager
-def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
-    before = signal.signal(signal.SIGTERM, lambda *_: action())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    if stop.mine:
+        raise Stopped(
+            stop.mine, f" when the run had finished. Its model is in {folder.path / 'model'}", finished=True
+        )
 
 
 def quiet_imports() -> None:

@@ -20,6 +20,7 @@ from recipes.config import Config, parse
 from recipes.dry_run import dry_run
 from recipes.errors import MISTAKES, RecipeError, Stopped, brief
 from recipes.job import Recipe, quiet_imports, run_job
+from recipes.log import on_terminal
 from recipes.ranks import start_ranks
 
 
@@ -34,10 +35,8 @@ def launch(recipe: Recipe, config_name: str) -> None:
             raise RecipeError(f"This config is for the other recipe. Run it with recipes.{other}.")
         if config.dry_run:
             print(dry_run(config))
-        elif config.nproc == 1 or "WORLD_SIZE" in os.environ:
-            run_job(recipe, config)
         else:
-            start_ranks(recipe, config)
+            _run(recipe, config)
 
     quiet_imports()
     arguments, sys.argv = sys.argv, list(map(_without_plus, sys.argv))
@@ -46,6 +45,18 @@ def launch(recipe: Recipe, config_name: str) -> None:
             start()
     finally:
         sys.argv = arguments
+
+
+def _run(recipe: Recipe, config: Config) -> None:
+    try:
+        if config.nproc == 1 or "WORLD_SIZE" in os.environ:
+            run_job(recipe, config)
+        else:
+            start_ranks(recipe, config)
+    except Stopped as stop:
+        # A signal that came too late to stop this job must still stop a sweep.
+        if not stop.finished or HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise
 
 
 def _without_plus(argument: str) -> str:
@@ -81,7 +92,8 @@ def _short_errors() -> Iterator[None]:
     try:
         yield
     except Stopped as stop:
-        print(stop, file=sys.stderr)
+        with on_terminal():
+            print(stop, file=sys.stderr)
         sys.exit(stop.code)
     except KeyboardInterrupt:
         sys.exit(130)

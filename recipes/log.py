@@ -5,15 +5,15 @@ import math
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Self
 
-import yaml
 from tqdm import tqdm
 
 from precisionwrap.base.world import World
 from recipes.config import Config
-from recipes.folder import writing
+from recipes.folder import write_config, writing
 from recipes.tracker import Tracker
 
 
@@ -33,8 +33,9 @@ class Log:
 
     def say(self, text: str) -> None:
         if self._speaks:
-            tqdm.write(text)
-            sys.stdout.flush()
+            with on_terminal():
+                tqdm.write(text)
+                sys.stdout.flush()
 
     def begin_steps(
         self, done: int, steps: int, checkpoint: Path | None, table: str, run_id: str | None
@@ -43,9 +44,8 @@ class Log:
         if not self._speaks:
             return
         path, staging = self._folder / "metrics.jsonl", self._folder / ".metrics.jsonl"
-        values = self._config.plain() | {"output_dir": str(self._folder)}
+        write_config(self._folder, self._config)
         with writing(self._folder):
-            (self._folder / "config.yaml").write_text(yaml.safe_dump(values, sort_keys=False), "utf-8")
             with staging.open("w") as file:
                 if checkpoint is not None:
                     file.writelines(_history(checkpoint.parent.parent / path.name, done))
@@ -63,7 +63,8 @@ class Log:
         self.tracker.log(metrics)
         shown = {"loss": f"{metrics['loss']:.4f}", "tokens/s": f"{metrics['tokens_per_second']:,.0f}"}
         self._bar.set_postfix(shown, refresh=False)
-        self._bar.update()
+        with on_terminal():
+            self._bar.update()
 
     def flush(self) -> None:
         """Before a save, so that a checkpoint never outlives the lines that led to it."""
@@ -72,9 +73,11 @@ class Log:
                 os.fsync(self._file.fileno())
 
     def end_steps(self) -> None:
-        for opened in (self._bar, self._file):
-            if opened is not None:
-                opened.close()
+        if self._file is not None:
+            self._file.close()
+        if self._bar is not None:
+            with on_terminal():
+                self._bar.close()
         self._bar = self._file = None
 
     def summarise(self, summary: dict[str, Any]) -> None:
@@ -82,6 +85,20 @@ class Log:
             with writing(path := self._folder / "summary.json"):
                 path.write_text(_json(summary) + "\n")
             self.tracker.summarise(summary)
+
+
+@contextmanager
+def on_terminal() -> Iterator[None]:
+    """A hang-up takes the terminal away, and Ctrl-C ends a `| tee`. The run must live on to save."""
+    try:
+        yield
+    except OSError:
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:  # Or Python would fail on the unwritten text when it exits.
+                with open(os.devnull, "w") as nowhere:
+                    os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _json(values: dict[str, Any]) -> str:

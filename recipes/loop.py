@@ -16,11 +16,14 @@ from precisionwrap.optim.lost import LostUpdates
 from recipes import progress
 from recipes.data.batches import Collator, Row, count_targets, count_tokens, stream
 from recipes.errors import Stopped
-from recipes.job import Job, on_sigterm
+from recipes.job import Job
 from recipes.loss import ChunkedLoss, require_isolation
 from recipes.optimizers import learning_rate, set_learning_rate, warmup_steps
 
 SAMPLE_LOST_EVERY = 10
+STOP_NOTICE = (
+    "\nStopping as soon as the work is saved. SIGQUIT (Ctrl-\\) ends the run at once, and loses it.\n"
+)
 
 
 class Loop:
@@ -29,7 +32,7 @@ class Loop:
         self.collate = Collator(job.data.pad_id, job.world, job.config.batch_size, job.data.max_width)
         self._lost = LostUpdates(model)
         self._warned = False
-        self._signalled = False  # on this rank
+        self._saved_step: int | None = None
 
     def run(self) -> None:
         job, config, log, data = self.job, self.job.config, self.job.log, self.job.data.train
@@ -40,39 +43,41 @@ class Loop:
         steps = now.step + math.ceil((end - now.position) / config.global_batch)
         if now.step == 0:
             now.held_out_before = self._held_out("before training")
+        job.stop.hold(STOP_NOTICE if job.world.rank == 0 else "")
         with job.world.together():
             log.begin_steps(now.step, steps, job.folder.resume_from, table, run_id)
 
         metrics: dict[str, Any] = {}
-        with on_sigterm(lambda: setattr(self, "_signalled", True)):
-            while now.step < steps:
-                start, now.position = now.position, min(now.position + config.global_batch, end)
-                now.step += 1
-                rows = [data[index] for index in stream(len(data), config.seed, start, now.position)]
-                metrics, stop = self.step(rows, now.step, steps)
-                metrics["epoch"] = now.position / len(data)
-                # After SIGTERM the seconds are counted, and the save needs them.
-                if not stop and _due(now.step, config.eval_every) and len(job.data.held_out):
-                    metrics["held_out_loss"] = self._held_out(f"after step {now.step}")
-                log.step(metrics)
-                if stop or _due(now.step, config.save_every) or (config.save_every and now.step == steps):
-                    progress.save(job, self.model, self.optimizer, now)
-                if stop:
-                    raise Stopped(
-                        f"Stopped by SIGTERM, and saved step {now.step}. "
-                        f"To go on, add resume=true output_dir={job.folder.path}"
-                    )
+        while now.step < steps:
+            start, now.position = now.position, min(now.position + config.global_batch, end)
+            now.step += 1
+            rows = [data[index] for index in stream(len(data), config.seed, start, now.position)]
+            metrics = self.step(rows, now.step, steps)
+            metrics["epoch"] = now.position / len(data)
+            if (
+                _due(now.step, config.eval_every)
+                and (loss := self._held_out(f"after step {now.step}")) is not None
+            ):
+                metrics["held_out_loss"] = loss
+            log.step(metrics)
+            # A job that may be started again saves its last step, so that the next attempt finds it done.
+            saves_last = config.save_every or config.resume is True
+            if _due(now.step, config.save_every) or (saves_last and now.step == steps):
+                self._save(now)
+                job.stop.compare(job.world)
+            self._stop_if_asked(now)
         log.end_steps()
 
         after = metrics.get("held_out_loss") or self._held_out("after training")
+        self._stop_if_asked(now)
         with job.world.together():
             log.summarise(
                 {"steps": steps, "held_out_loss_before": now.held_out_before, "held_out_loss_after": after}
             )
 
-    def step(self, rows: Sequence[Row], step: int, steps: int) -> tuple[dict[str, Any], bool]:
-        """Train on the rows of all ranks. Gives the metrics, and whether any rank was asked to stop."""
-        config, world, optimizer = self.job.config, self.job.world, self.optimizer
+    def step(self, rows: Sequence[Row], step: int, steps: int) -> dict[str, Any]:
+        """Train on the rows of all ranks, and give the metrics."""
+        config, world, stop, optimizer = self.job.config, self.job.world, self.job.stop, self.optimizer
         began = time.perf_counter()
         torch.manual_seed(int(np.random.SeedSequence([config.seed, step, world.rank]).generate_state(1)[0]))
         set_learning_rate(optimizer, rate := learning_rate(config, step, steps))
@@ -94,8 +99,9 @@ class Loop:
         optimizer.zero_grad()
 
         # One collective and one read carry all that the ranks have to tell each other.
-        told = [loss.new_full((), value) for value in (self._signalled, peak_memory(world.device) / 2**30)]
+        told = [loss.new_full((), value) for value in (stop.mine, peak_memory(world.device) / 2**30)]
         losses, stops, peaks = world.stack(torch.stack([loss, *told])).T.tolist()
+        stop.agreed = int(max(stops))
         last = optimizer.last_step
         metrics = {
             "step": step,
@@ -109,24 +115,42 @@ class Loop:
             **({} if last.skipped else lost),
         }
         self._warn_if_not_learning(metrics)
-        return metrics, any(stops)
+        return metrics
 
     @torch.no_grad()
-    def evaluate(self, rows: Sequence[Row]) -> float:
-        """The mean over all the rows' targets, however unevenly they fall on ranks and batches."""
-        world = self.job.world
+    def evaluate(self, rows: Sequence[Row]) -> float | None:
+        """The mean over all the rows' targets, however unevenly they fall on ranks and batches.
+
+        A stop signal cuts it short, with `None`: a batch system allows few seconds, and the save needs them.
+        """
+        world, sums = self.job.world, []
         self.model.eval()
-        sums = [self.loss(self.model, batch) * batch.weight for batch in self.collate.share(rows)]
+        for batch in self.collate.share(rows):
+            if self.job.stop.compare(world):
+                break
+            sums.append(self.loss(self.model, batch) * batch.weight)
         self.model.train()
+        if self.job.stop.agreed:
+            return None
         return math.fsum(world.stack(torch.stack(sums).float()).flatten().tolist()) / count_targets(rows)
 
     def _held_out(self, when: str) -> float | None:
         held_out = self.job.data.held_out
-        if not len(held_out):
-            return None
-        loss = self.evaluate([held_out[index] for index in range(len(held_out))])
-        self.job.log.say(f"Held-out loss {when}: {loss:.4f}")
+        loss = self.evaluate([held_out[index] for index in range(len(held_out))]) if len(held_out) else None
+        if loss is not None:
+            self.job.log.say(f"Held-out loss {when}: {loss:.4f}")
         return loss
+
+    def _save(self, now: progress.Progress) -> None:
+        if self._saved_step != now.step:
+            progress.save(self.job, self.model, self.optimizer, now)
+            self._saved_step = now.step
+
+    def _stop_if_asked(self, now: progress.Progress) -> None:
+        if number := self.job.stop.agreed:
+            self._save(now)
+            way_on = f"To go on, add resume=true output_dir={self.job.folder.path}"
+            raise Stopped(number, f", and saved step {now.step}. {way_on}")
 
     def _probe(self) -> None:
         self.model.eval()

@@ -4,11 +4,12 @@ python -m recipes.lora_finetune nproc=8 model.name=ORG/MODEL dataset.path=train.
 """
 
 import precisionwrap as pw
-from recipes.adapters import add_adapters, export_merged, locate_base
+from recipes.adapters import add_adapters, locate_base
 from recipes.job import Job
 from recipes.launch import launch
 from recipes.loop import Loop
 from recipes.loss import ChunkedLoss
+from recipes.merge import export_merged, require_mergeable
 from recipes.models import load_model
 from recipes.optimizers import build_optimizer
 from recipes.results import export_model, show_sample
@@ -23,6 +24,8 @@ def finetune(job: Job) -> None:
     # Adapters come before wrapping: a frozen bf16 weight then stays bf16, with no fp32 master.
     with job.world.together():
         model = add_adapters(base, config.lora, config.seed)
+        if config.lora.merge and job.world.rank == 0:
+            require_mergeable(base)
     loss = ChunkedLoss(base)
     model = pw.wrap_model(model, config.policy, config.backend, mesh=job.mesh, weights=weights)
 

@@ -1,4 +1,4 @@
-"""The Hugging Face model, ready for `wrap_model`: whole, or empty for a sharded backend to fill."""
+"""The Hugging Face model, ready for `wrap_model`: empty, for each rank to read its part, or else whole."""
 
 import contextlib
 import math
@@ -13,7 +13,7 @@ from precisionwrap.shards.files import Stored, find_stored
 from recipes.activations import checkpoint_blocks
 from recipes.config import ModelConfig
 from recipes.errors import RecipeError, explained
-from recipes.hub import fetching, require_reachable, weight_folder
+from recipes.hub import fetching, processor_files, require_reachable, weight_folder
 from recipes.job import Job
 
 
@@ -30,10 +30,19 @@ def load_model(job: Job) -> tuple[Any, Path | None]:
             (build(config.model, description), None) if name is None else _load(job, name, description)
         )
         _check_fit(job, model)
+        add_stop_tokens(model.generation_config, job.data.stop_ids)
         checkpoint_blocks(model, config.activations, job.world.device)
         if config.compile:
             _compile_blocks(model)
     return model, weights
+
+
+def add_stop_tokens(generation_config: Any, stop_ids: tuple[int, ...]) -> None:
+    """Have `generate` stop on the tokens that the data ends replies with. A base model may not list them."""
+    known = generation_config.eos_token_id
+    known = [] if known is None else [known] if isinstance(known, int) else list(known)
+    if new := [token for token in stop_ids if token not in known]:
+        generation_config.eos_token_id = known + new
 
 
 def describe_model(config: ModelConfig, *, offline: bool = False) -> Any:
@@ -79,16 +88,18 @@ def _load(job: Job, name: str, description: Any) -> tuple[Any, Path | None]:
     model = build_empty(job.config.model, description)
     with fetching(name):
         folder = weight_folder(name)
+        if description.sub_configs:  # The export copies them, and should not depend on the network then.
+            processor_files(name, download=True)
     stored: dict[str, Stored] = {}
     if folder is not None and not getattr(description, "quantization_config", None):
         with contextlib.suppress(PolicyError):  # if the files are at fault, from_pretrained will say so
             stored = find_stored(folder, model)
+    if all(key in stored for key, _ in model.named_parameters()):
+        with contextlib.suppress(OSError):  # many models have none
+            model.generation_config = GenerationConfig.from_pretrained(name)
+        return model, folder
     if job.config.backend.name in ("fsdp1", "fsdp2"):
-        if all(key in stored for key, _ in model.named_parameters()):
-            with contextlib.suppress(OSError):  # many models have none
-                model.generation_config = GenerationConfig.from_pretrained(name)
-            return model, folder
-        job.log.say(f"transformers must convert {name}'s weights, so each rank loads them whole.")
+        job.log.say(f"Only transformers can read {name}'s weights, so each rank loads them whole.")
     # "auto" believes config.json, which does not always agree with the files.
     dtype = max(stored.values(), key=lambda entry: math.prod(entry.shape)).dtype if stored else "auto"
     return _load_whole(job.config.model, name, description, dtype), None

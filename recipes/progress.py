@@ -8,12 +8,14 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 import precisionwrap as pw
+from precisionwrap.checkpoint.folder import DamagedCheckpoint
 from recipes.errors import RecipeError
 from recipes.job import Job
 
@@ -51,7 +53,7 @@ def save(job: Job, model: nn.Module, optimizer: Optimizer, progress: Progress) -
 
 def resume(job: Job, model: nn.Module, optimizer: Optimizer) -> tuple[Progress, str | None]:
     """Load the checkpoint that the run starts from, if any. Also gives its wandb run's id."""
-    if (path := job.folder.resume_from) is None:
+    if not job.folder.starts:
         if job.config.resume:
             job.log.say("There is no checkpoint yet, so the run starts at its beginning.")
         return Progress(), None
@@ -60,7 +62,7 @@ def resume(job: Job, model: nn.Module, optimizer: Optimizer) -> tuple[Progress, 
         {k: v for k, v in group.items() if k in {"weight_decay", *job.config.optimizer.options}}
         for group in optimizer.param_groups
     ]
-    extra = pw.load_checkpoint(path, model, optimizer)
+    path, extra, damaged = _load_newest_whole(job, model, optimizer)
     for group, options in zip(optimizer.param_groups, asked, strict=True):
         group.update(options)
     if not isinstance(extra, dict) or "progress" not in extra:
@@ -75,7 +77,25 @@ def resume(job: Job, model: nn.Module, optimizer: Optimizer) -> tuple[Progress, 
         raise RecipeError(f"{path} is past the end of this run. Raise max_steps or epochs.")
     changes = "".join(f"\n  {line}" for line in _changes(extra["config"], job.config.plain()))
     job.log.say(f"Resuming after step {progress.step}, from {path}{changes}")
+    job.folder.resume_from = path
+    job.folder.set_aside(damaged)
     return progress, extra["wandb"]
+
+
+def _load_newest_whole(job: Job, model: nn.Module, optimizer: Optimizer) -> tuple[Path, Any, list[Path]]:
+    """Gives the checkpoint that was loaded, its `extra`, and the newer ones, which are damaged."""
+    damaged: list[Path] = []
+    for path in job.folder.starts:
+        try:
+            return path, pw.load_checkpoint(path, model, optimizer), damaged
+        except DamagedCheckpoint as error:
+            problem = error.problem
+            job.log.say(f"{path.name} is damaged, and is passed over: {problem}.")
+            damaged.append(path)
+    raise RecipeError(
+        f"There is no whole checkpoint to resume from: {problem}. Copy it again, or start afresh in another "
+        "output_dir."
+    )
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:

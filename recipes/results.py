@@ -1,12 +1,16 @@
 """What a finished run leaves: the model's folder, and a sample of what it writes."""
 
+import shutil
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import precisionwrap as pw
+from precisionwrap.libraries.transformers_files import save_generation_config
 from recipes.folder import staged
+from recipes.hub import processor_files
 from recipes.job import Job
 from recipes.models import position_limit
 
@@ -19,17 +23,25 @@ def export_model(job: Job, model: Any) -> None:
     with ExitStack() as stack:
         with world.together():
             staging = stack.enter_context(staged(path)) if world.rank == 0 else path
-        pw.export(model, world.gather(staging)[0])
+        pw.export(model, world.from_rank_0(staging))
         with world.together():
             if world.rank == 0:
-                job.tokenizer.save_pretrained(staging)
+                save_companions(job, model.generation_config, staging)
                 stack.close()
     job.log.say(f"The trained {'adapters are' if job.config.lora else 'model is'} in {path}")
 
 
+def save_companions(job: Job, generation_config: Any, folder: Path) -> None:
+    """What prompting the model needs: the tokenizer, the tokens to stop on, and any processor of images or audio."""
+    job.tokenizer.save_pretrained(folder)
+    save_generation_config(generation_config, folder)
+    for file in processor_files(job.config.model.name, download=False):
+        shutil.copyfile(file, folder / file.name)
+
+
 def show_sample(job: Job, model: Any) -> None:
     """Answer one held-out prompt greedily. All ranks take part, since each holds only shards."""
-    if not job.config.sample_tokens:
+    if not job.config.sample_tokens or job.stop.compare(job.world):
         return
     tokens = (job.data.held_out or job.data.train)[0][0]
     start = int(tokens.is_target.argmax())

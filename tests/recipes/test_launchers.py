@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 
@@ -26,11 +27,13 @@ def start(tmp_path):
     """Start Python with arguments. Whatever is left of it ends with the test."""
     started = []
 
-    def start(arguments, **variables):
+    def start(arguments, output=None, **variables):
         with (tmp_path / f"{len(started)}.err").open("w") as errors:
             environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | variables
             command = [sys.executable, *arguments.split()]
-            started.append(psutil.Popen(command, env=environment, stderr=errors, stdout=errors))
+            started.append(
+                psutil.Popen(command, env=environment, stderr=output or errors, stdout=output or errors)
+            )
         return started[-1]
 
     yield start
@@ -56,6 +59,19 @@ def test_nproc_passes_sigterm_on_and_saves(tmp_path, base, start):
     last = stopped.column("step")[-1]
     assert stopped.checkpoints == [f"step-{last:06d}"]
     assert f"saved step {last}" in (tmp_path / "0.err").read_text().splitlines()[-1]
+
+
+def test_ctrl_c_saves_though_it_also_ends_the_reader_of_the_output(tmp_path, base, start):
+    """As in `python -m recipes... 2>&1 | tee log`."""
+    job = start(f"{RECIPE} {base} max_steps=100000 eval_every=1 output_dir=out", output=subprocess.PIPE)
+    wait_for_step(job, tmp_path / "out", 2)
+    job.stdout.close()
+    job.stderr.close()
+    wait_for_step(job, tmp_path / "out", steps_logged(tmp_path / "out") + 2)
+    job.send_signal(signal.SIGINT)
+    assert job.wait(120) == 130
+    stopped = Run(tmp_path / "out", "", None)
+    assert stopped.checkpoints == [f"step-{stopped.column('step')[-1]:06d}"]
 
 
 def test_nproc_ends_a_mistake_with_one_line(tmp_path, base, capfd):

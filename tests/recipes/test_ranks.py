@@ -1,9 +1,11 @@
 """The recipes on real ranks. A group of ranks runs all its jobs once, and the tests read the results."""
 
+import shutil
 from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import precisionwrap as pw
 from tests.recipes import reference
@@ -33,6 +35,10 @@ def untied(root):
 @pytest.fixture(scope="module")
 def both(ranks, root, base, untied):
     experts = save_model(root / "mixtral", "mixtral", num_local_experts=2)
+    pickled = shutil.copytree(
+        experts, root / "pickled-mixtral", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    torch.save(load_file(experts / "model.safetensors"), pickled / "pytorch_model.bin")
     wide = save_model(
         root / "wide", hidden_size=64, intermediate_size=128
     )  # torchao quantises tensors of 4,096 elements or more
@@ -50,6 +56,7 @@ def both(ranks, root, base, untied):
         "4bit": f"max_steps=3 optimizer=adamw_4bit model.name={wide}",
         "uneven": f"{UNEVEN} grad_accum=2",
         "experts": f"max_steps=2 model.name={experts}",
+        "pickled": f"max_steps=2 model.name={pickled}",
         "saved": f"{PLAIN} batch_size=2 save_every=2",
         "lora-resumed": f"max_steps=3 policy.clip.max_norm=null resume={root}/lora-fsdp2/checkpoints/step-000002",
         "other-data": f"dataset.path={root}/RANK.jsonl",
@@ -102,9 +109,18 @@ def test_selective_recomputation_changes_no_bit(runs, backend):
     assert_same_weights(runs[f"mixed-{backend}-selective"], runs[f"mixed-{backend}"])
 
 
-def test_a_checkpoint_that_transformers_converts_is_loaded_whole(runs):
-    assert "each rank loads them whole" in runs["experts"].output
-    assert runs["experts"].summary["held_out_loss_after"] < runs["experts"].summary["held_out_loss_before"]
+def test_experts_are_read_into_shards_and_leave_under_their_published_names(runs, root):
+    done, published = runs["experts"], load_file(root / "mixtral" / "model.safetensors")
+    assert "loads them whole" not in done.output
+    assert done.summary["held_out_loss_after"] < done.summary["held_out_loss_before"]
+    torch.testing.assert_close(
+        done.weights, published, check_dtype=False, rtol=0, atol=0.01
+    )  # two steps of 3e-3
+
+
+def test_weights_in_another_format_are_loaded_whole(runs):
+    assert "each rank loads them whole" in runs["pickled"].output
+    assert_same_weights(runs["pickled"], runs["experts"])
 
 
 @pytest.mark.parametrize("backend", FSDPS)

@@ -1,4 +1,4 @@
-"""Saving, retention, SIGTERM, SIGKILL, and what a resumed run refuses."""
+"""Saving, retention, signals, and what a resumed run refuses."""
 
 import os
 import shutil
@@ -8,7 +8,9 @@ import filelock
 import pytest
 import torch
 
+import precisionwrap as pw
 from recipes.log import Log
+from recipes.loop import Loop
 from scripts.kill_trials import run_trials
 from tests.recipes.conftest import PAIRS, write_pairs
 from tests.recipes.runs import assert_same_weights, run
@@ -66,9 +68,76 @@ def test_torchaos_moments_resume_to_within_their_own_rounding(tmp_path, six):
     torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=1e-3)  # a step is 3e-3
 
 
-def test_a_kill_at_any_moment_resumes_to_the_same_weights(tmp_path):
-    trials = run_trials(tmp_path, 3, [])
-    assert all(trial.same for trial in trials)
+def signal_before(monkeypatch, owner, name, number, call=1):
+    """Send this process a signal, twice, just before a function's call of that count."""
+    function, calls = getattr(owner, name), []
+
+    def signalling(*args, **kwargs):
+        calls.append(name)
+        if len(calls) == call:
+            signal.raise_signal(number)
+            signal.raise_signal(number)
+        return function(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, signalling)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=lambda n: n.name)
+def test_a_signal_cuts_the_last_evaluation_short_and_saves(
+    tmp_path, six, unbroken, monkeypatch, request, number
+):
+    before = signal.signal(number, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(number, before))
+    signal_before(monkeypatch, Loop, "evaluate", number, call=2)
+    stopped = run(tmp_path, f"{six} save_every=null")
+    assert (stopped.error, stopped.checkpoints) == (128 + number, ["step-000006"])
+    assert "after training" not in stopped.output and signal.getsignal(number) is signal.default_int_handler
+    resumed = run(tmp_path, f"{six} save_every=null resume=true")
+    assert_same_weights(resumed, unbroken)
+    assert resumed.summary == unbroken.summary
+
+
+def test_a_signal_in_the_export_lets_it_finish_but_ends_a_sweep(tmp_path, six, unbroken, monkeypatch):
+    signal_before(monkeypatch, pw, "export", signal.SIGINT)
+    done = run(tmp_path / "one", f"{six} save_every=null sample_tokens=2")
+    assert_same_weights(done, unbroken)
+    assert "Sample" not in done.output
+    signal_before(monkeypatch, pw, "export", signal.SIGTERM)
+    assert run(tmp_path / "sweep", f"{six} max_steps=1 seed=0,1 hydra.mode=MULTIRUN").error == 143
+    assert [path.parent.name for path in tmp_path.glob("sweep/*/model")] == ["0"]
+
+
+def test_nohup_is_respected(tmp_path, six, monkeypatch, request):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
+    signal_before(monkeypatch, Log, "step", signal.SIGHUP)
+    assert run(tmp_path, f"{six} max_steps=3").summary["steps"] == 3
+
+
+def test_a_requeued_job_that_had_finished_ends_well(tmp_path, six):
+    first = run(tmp_path, arguments := f"{six} save_every=null max_steps=2 resume=true").weights
+    torch.testing.assert_close(run(tmp_path, arguments).weights, first, rtol=0, atol=0)
+
+
+def test_real_signals_at_any_moment_lose_no_run(tmp_path):
+    assert all(trial.passed for trial in run_trials(tmp_path, 4, []))
+
+
+@pytest.mark.parametrize("file", ["manifest.json", "data-*/__0_0.distcp"])
+def test_a_damaged_checkpoint_is_passed_over_and_kept(finished, six, unbroken, file):
+    os.truncate(next((finished / "checkpoints" / "step-000006").glob(file)), 50)
+    resumed = run(finished, f"{six} resume=true")
+    assert "step-000006 is damaged" in resumed.output and "Resuming after step 4" in resumed.output
+    assert resumed.checkpoints == ["step-000004", "step-000006", "step-000006.damaged-1"]
+    assert_same_weights(resumed, unbroken)
+    assert resumed.column("loss") == unbroken.column("loss")
+
+
+def test_a_run_does_not_start_afresh_when_every_checkpoint_is_damaged(finished, six):
+    for manifest in finished.glob("checkpoints/*/manifest.json"):
+        manifest.unlink()
+    refused = run(finished, f"{six} resume=true")
+    assert "no whole checkpoint" in refused.error and refused.checkpoints == ["step-000004", "step-000006"]
 
 
 def test_a_path_resumes_into_another_folder_with_its_history(tmp_path, six, unbroken):

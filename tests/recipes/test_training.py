@@ -156,7 +156,7 @@ def test_adapters_load_with_peft_and_merge_in_fp32(tmp_path, base, model):
     for loaded in (adapted, merged):
         loss = mean_loss(loaded, tokenizer, HELD_OUT).item()
         assert loss == pytest.approx(done.summary["held_out_loss_after"], abs=1e-5)
-    saved = b"".join(file.read_bytes() for file in (tmp_path / "checkpoints").glob("*/*/*"))
+    saved = b"".join(file.read_bytes() for file in (tmp_path / "checkpoints").glob("*/*/.metadata"))
     assert b"lora_A" in saved and b"embed_tokens" not in saved
 
 
