@@ -1,5 +1,6 @@
 """Tools and tool calls in the one form that transformers documents, whichever form the data has."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,21 @@ def standard_tool(tool: object) -> Json:
     if tool.get("type", "function") != "function":
         return dict(tool)
     return _nested(tool) or dict(tool)
+
+
+def with_ids(turns: list[Json]) -> list[Json]:
+    """The turns, with an id for each call that lacks one. A result that lacks one answers the calls in order."""
+    ids = (f"call{number:05}" for number in itertools.count(1))  # Mistral's templates want nine characters
+    unanswered: list[Json] = []
+    labelled = []
+    for turn in map(dict, turns):
+        if turn["role"] == "assistant" and "tool_calls" in turn:
+            turn["tool_calls"] = [call | {"id": call.get("id") or next(ids)} for call in turn["tool_calls"]]
+            unanswered = list(turn["tool_calls"])
+        elif turn["role"] == "tool" and unanswered:
+            turn.setdefault("tool_call_id", unanswered.pop(0)["id"])
+        labelled.append(turn)
+    return labelled
 
 
 def _nested(item: object) -> Json | None:

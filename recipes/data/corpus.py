@@ -65,7 +65,7 @@ class Corpus:
 
     def preview(self, tokenizer: Any) -> str:
         """The first sequence, as the model sees it."""
-        return f"{self._first_kept}, with its targets between « and »:\n{mark_targets(self[0], tokenizer)}"
+        return mark_targets(self._first_kept, self[0], tokenizer)
 
     def _add(self, example: Example, encoded: Encoded) -> None:
         tokens = encoded.tokens

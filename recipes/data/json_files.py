@@ -87,7 +87,9 @@ class _Document:
         except json.JSONDecodeError as error:
             self._move(error.pos)
             cause = error.msg.removesuffix(" at")
-            raise self.error(f"this is not valid JSON: {cause} at column {error.colno}.") from None
+            there = self.text[error.pos : error.pos + 20].partition("\n")[0]
+            place = f"column {error.colno}, which has {there!r}" if there else "the end of the line"
+            raise self.error(f"this is not valid JSON: {cause} at {place}.") from None
         except RecursionError:
             raise deep from None
         except ValueError as error:

@@ -1,6 +1,7 @@
 """One sequence as text for the terminal, with its targets marked."""
 
 import re
+import sys
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ _MOST_STRETCHES = 12
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
 
 
-def mark_targets(tokens: Tokens, tokenizer: Any) -> str:
+def mark_targets(where: str, tokens: Tokens, tokenizer: Any) -> str:
     """Indented, with « and » around the targets. The middle of anything long is left out."""
     changes = np.flatnonzero(np.diff(tokens.is_target)) + 1
     stretches = []
@@ -25,7 +26,12 @@ def mark_targets(tokens: Tokens, tokenizer: Any) -> str:
         half = _MOST_STRETCHES // 2
         stretches[half:-half] = ["\n[... more turns ...]\n"]
     text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], "".join(stretches))
-    return "\n".join(f"  {line}" for line in text.split("\n"))
+    text = f"{where}, with its targets between « and »:\n" + "\n".join(
+        f"  {line}" for line in text.split("\n")
+    )
+    # A log in a narrow encoding must not end the run.
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _shortened(text: str) -> str:

@@ -68,7 +68,7 @@ class TargetFinder:
         if {each.turn for each in learnt} != {each.turn for each in learnt if each.stop}:
             notes.add(NO_STOP)
         # The template's own marks come first. They may lack the stop token, or leave reasoning out.
-        spans = _own_spans(own_marks, stretches, learnt)
+        spans = _own_spans(own_marks, learnt)
         if not own_marks or not _covers_only_targets(spans, tagged, pieces):
             spans = [(stretch.start, stretch.end) for stretch in learnt]
         stops = {stretch.stop for stretch in learnt if stretch.stop} - self._stops.inner
@@ -140,14 +140,14 @@ class TargetFinder:
         return 0
 
 
-def _own_spans(own_marks: list[Span], stretches: list[_Stretch], learnt: list[_Stretch]) -> list[Span]:
-    """What the template marks, less the turns that the data passes over, and with each stop token."""
-    passed_over = [stretch for stretch in stretches if stretch not in learnt]
-    spans = [
-        (start, end)
-        for start, end in own_marks
-        if start < end and not any(start < other.end and other.start < end for other in passed_over)
-    ]
+def _own_spans(own_marks: list[Span], learnt: list[_Stretch]) -> list[Span]:
+    """What the template marks of the turns to learn, and their stop tokens. It marks the others too."""
+    joined: list[Span] = []
+    for start, end in own_marks:
+        if joined and joined[-1][1] == start:
+            start = joined.pop()[0]
+        joined.append((start, end))
+    spans = [(start, end) for start, end in joined if any(start < s.end and s.start < end for s in learnt)]
     return spans + [(stretch.end - len(stretch.stop), stretch.end) for stretch in learnt if stretch.stop]
 
 

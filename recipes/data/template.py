@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from recipes.data.calls import Json, standard_call, standard_tool
+from recipes.data.calls import Json, standard_call, standard_tool, with_ids
 from recipes.data.examples import Example
 from recipes.data.turns import REASONING_KEYS, Message, reasoning_of
 from recipes.errors import brief
@@ -85,6 +85,11 @@ class Template:
         self._choose_form()
         self.shows_tools = CALLED in self.probe([QUESTION, REPLY], TOOLS)
         self._knows_developer = RESULT in self.probe([{"role": "developer", "content": RESULT}, QUESTION])
+        anonymous = [
+            CALL | {"tool_calls": [{"type": "function", "function": _CALL["function"]}]},
+            {"role": "tool", "content": RESULT},
+        ]
+        self._needs_ids = not self.probe([QUESTION, *anonymous], TOOLS)
         self._thinking_switch = self._find_thinking_switch()
         # Some write a block for reasoning, and a second if the content brings its own.
         inline = self.probe([QUESTION, REPLY | {"content": f"<think>{THOUGHT}</think>{SAID}"}])
@@ -95,6 +100,8 @@ class Template:
     def chat(self, example: Example) -> Chat:
         """The example with standard tools and calls, and with roles and reasoning as this template reads them."""
         turns = [self._standard_turn(turn) for turn in example.messages]
+        if self._needs_ids:
+            turns = with_ids(turns)
         tools = [standard_tool(tool) for tool in example.tools] if example.tools else None
         switch = self._thinking_switch if any(map(reasoning_of, turns)) else None
         return Chat(turns, tools, (switch or {}) | example.variables)

@@ -33,7 +33,7 @@ def is_target(turn: Message) -> bool:
 
 def reasoning_of(turn: Message) -> str:
     """The reasoning that a turn holds beside its content."""
-    return next((turn[key] for key in REASONING_KEYS if turn.get(key)), "")
+    return next((turn[key] for key in REASONING_KEYS if isinstance(turn.get(key), str) and turn[key]), "")
 
 
 def read_turns(value: object, name: str) -> list[Message]:
@@ -66,7 +66,7 @@ def _turn(item: object, name: str) -> Message:
     else:
         turn["content"] = as_text(content, name)
     for key in REASONING_KEYS:
-        if key in turn:
+        if key in turn and not isinstance(turn[key], bool):  # some exports have a switch of that name
             turn[key] = as_text(turn[key], key)
     return turn
 
@@ -109,5 +109,5 @@ def _read_reply(turn: Message, content: object, name: str) -> None:
             else:
                 content.append(part)
     turn["content"] = as_text(content, name) or as_text(turn.get("refusal"), "refusal")
-    if calls:
+    if calls or "tool_calls" in turn:
         turn["tool_calls"] = calls

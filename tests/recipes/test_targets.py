@@ -98,6 +98,11 @@ def test_every_published_form_of_a_call_gives_what_transformers_gives(form, name
     assert '«<tool_call>\n{"name": "tide", "arguments": {"port": "Brést"}}\n</tool_call><|im_end|>»' in text
 
 
+def test_calls_get_ids_where_the_template_needs_them():
+    text, _ = encode(Encoder(tokenizer_for(TEMPLATES["muse_spark"])), PUBLISHED["LLaMA-Factory"])
+    assert '<tool_output name="tide">' in text
+
+
 def test_a_template_that_prints_arguments_as_they_are_gets_json():
     text = marked(template().replace(" | tojson", ""), [ASK, reply("", tool_calls=[FUNCTION])])
     assert text.endswith('«tide {"port": "Brést"}<eot>»')
@@ -193,6 +198,11 @@ def test_generation_marks_that_are_wrong_are_not_believed(body):
 def test_a_turn_of_weight_zero_is_passed_over_under_marks_too(body, key):
     turns = [TWO[0], TWO[1] | {key: 0}, *TWO[2:]]
     assert marked(template(body), turns) == BOTH_LEARNT.replace("«b<eot>»", "b<eot>")
+
+
+def test_an_empty_reply_is_not_learnt_though_the_template_marks_it():
+    text = marked(TEMPLATES["smollm2_training"], [TWO[0], reply(""), *TWO[2:]])
+    assert text.count("«") == 1 and text.endswith("«d<|im_end|>\n»")
 
 
 def test_a_template_that_changes_the_last_question():
