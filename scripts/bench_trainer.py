@@ -152,9 +152,10 @@ def _quietly(side, overrides: list[str]) -> Result:
         return side(overrides)
 
 
-def run(side, *overrides: str) -> Result:
+def run(side, *overrides: str, start: str = "forkserver") -> Result:
+    """`start="spawn"` is slower, and leaves the other sides' imports out of this one's memory."""
     common = ["warmup=0", "dataset.held_out=0", "sample_tokens=0"]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start)) as pool:
         return pool.submit(_quietly, side, [*common, *overrides]).result()
 
 
@@ -208,14 +209,12 @@ def memory(job: list[str], args: argparse.Namespace) -> None:
     with long_rows(args.data, 2048) as rows:
         for activations in ("keep", "selective", "recompute"):
             common = [*job, *rows, "max_steps=2", f"activations={activations}"]
-            cells = ["none", "none"]  # neither peer has anything like `selective`
-            if activations != "selective":
-                cells = [
-                    f"{run(peer, *common, 'policy=bf16_autocast').peak_gib:.2f}"
-                    for peer in (trainer, sft_trainer)
-                ]
-            for policy in ("bf16_autocast", "fp32_master"):
-                cells.append(f"{run(ours, *common, f'policy={policy}').peak_gib:.2f}")
+            sides = [(ours, "bf16_autocast"), (ours, "fp32_master")]
+            cells = ["", ""]
+            if activations != "selective":  # neither peer has anything like it
+                sides, cells = [(trainer, "bf16_autocast"), (sft_trainer, "bf16_autocast"), *sides], []
+            for side, policy in sides:
+                cells.append(f"{run(side, *common, f'policy={policy}', start='spawn').peak_gib:.2f}")
             print(f"| {activations} | {' | '.join(cells)} |", flush=True)
 
 
@@ -243,6 +242,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    multiprocessing.set_forkserver_preload(["recipes.full_finetune", "trl.trainer.sft_trainer"])
     for name in args.parts:
         parts[name]([f"model.name={args.model}", f"dataset.path={args.data}"], args)
         print(flush=True)
