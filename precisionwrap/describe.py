@@ -10,6 +10,7 @@ from precisionwrap.plan.plan import Plan, TensorPlan, make_plan
 from precisionwrap.policy import DynamicScale, Policy
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
+from precisionwrap.runtime.accumulate import held_aside_in
 from precisionwrap.runtime.runtime import runtime_of
 
 
@@ -66,7 +67,7 @@ def _render(
 
     units = f", {sum(bool(unit.sharded) for unit in plan.units)} units" if shard_count else ""
     lines = [
-        f"{type(modules.unwrapped(model)).__name__} on {layout}, {ranks} rank{'s' * (ranks != 1)}{units}",
+        f"{type(modules.unwrapped(model)).__name__} on {layout}, {ranks} {'rank' if ranks == 1 else 'ranks'}{units}",
         "",
     ]
     for row, example in zip(rows, examples, strict=True):
@@ -75,19 +76,22 @@ def _render(
             for i, (c, w) in enumerate(zip(row, widths, strict=True))
         ]
         lines += ["  ".join(cells).rstrip(), *([f"  {example}"] if example else [])]
-    return Table("\n".join([*lines, "", *_settings(policy), *plan.notes, _memory(plan, policy, shard_count)]))
+    return Table(
+        "\n".join([*lines, "", *_settings(policy), *plan.notes, *_memory(plan, policy, shard_count)])
+    )
 
 
 def _columns(tensor: TensorPlan, policy: Policy, sharded: bool) -> tuple[str, ...]:
     kind = "buffers" if tensor.is_buffer else "trainable" if tensor.trainable else "frozen"
-    stored = dtype_name(tensor.storage) + " + 8 bits" * tensor.hidden_bits
-    notes = [
-        tensor.kept,
-        tensor.quantised and "quantised",
-        tensor.dithered and "dithered",
-        sharded and tensor.whole and not tensor.is_buffer and "whole on every rank",
-    ]
-    return kind, stored, dtype_name(tensor.compute), "; ".join(note for note in notes if note)
+    stored = f"{dtype_name(tensor.storage)} + 8 bits" if tensor.hidden_bits else dtype_name(tensor.storage)
+    notes = [tensor.kept] if tensor.kept else []
+    if tensor.quantised:
+        notes.append("quantised")
+    if tensor.dithered:
+        notes.append("dithered")
+    if sharded and tensor.whole and not tensor.is_buffer:
+        notes.append("whole on every rank")
+    return kind, stored, dtype_name(tensor.compute), "; ".join(notes)
 
 
 def _settings(policy: Policy) -> list[str]:
@@ -108,17 +112,28 @@ def _settings(policy: Policy) -> list[str]:
     ]
 
 
-def _memory(plan: Plan, policy: Policy, shard_count: int | None) -> str:
-    total = per_rank = 0.0
-    for tensor in plan.params:
-        each = tensor.storage.itemsize
-        if tensor.trainable:
-            each += each + 2 * tensor.state_dtype.itemsize + tensor.hidden_bits
-        total += each * tensor.numel
-        per_rank += each * tensor.numel / (shard_count if shard_count and not tensor.whole else 1)
-    count = max(1, sum(tensor.numel for tensor in plan.params))
-    unit, size = ("GiB", 2**30) if per_rank >= 2**30 else ("MiB", 2**20)
-    return (
-        f"weights, gradients and AdamW state: {total / count:.1f} bytes per parameter, "
-        f"{per_rank / size:.1f} {unit} per rank"
-    )
+def _memory(plan: Plan, policy: Policy, shard_count: int | None) -> list[str]:
+    def line(with_sums: bool) -> str:
+        total = per_rank = 0.0
+        for tensor in plan.params:
+            size = tensor.numel * _bytes_per_element(tensor, policy, with_sums)
+            total += size
+            per_rank += size / shard_count if shard_count and not tensor.whole else size
+        count = max(1, sum(tensor.numel for tensor in plan.params))
+        unit, scale = ("GiB", 2**30) if per_rank >= 2**30 else ("MiB", 2**20)
+        return f"{total / count:.1f} bytes per parameter, {per_rank / scale:.1f} {unit} per rank"
+
+    lines = [f"weights, gradients and AdamW state: {line(with_sums=False)}"]
+    if line(with_sums=True) != line(with_sums=False):
+        lines.append(f"with several micro-batches a step: {line(with_sums=True)}")
+    return lines
+
+
+def _bytes_per_element(tensor: TensorPlan, policy: Policy, with_sums: bool) -> int:
+    size = tensor.storage.itemsize
+    if tensor.trainable:
+        size += tensor.storage.itemsize + 2 * tensor.state_dtype.itemsize  # the gradient and two moments
+        size += 1 if tensor.hidden_bits else 0
+        if with_sums and (dtype := held_aside_in(tensor, policy)) is not None:
+            size += dtype.itemsize
+    return size

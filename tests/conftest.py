@@ -10,6 +10,13 @@ from tests.ranks import Ranks
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 os.environ.setdefault("WANDB_MODE", "offline")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sequences", type=int, default=60, help="how many training loops to draw for each backend"
+    )
 
 
 @pytest.fixture(scope="session")

@@ -68,6 +68,7 @@ class Fsdp1(ShardedBackend):
                 self._watch_gathered(wrapper._handle.flat_param, unit)
 
     def forward(self, call: Callable[[], Any]) -> Any:
+        self._drop_hooks_of_frozen_forwards()
         try:
             return super().forward(call)
         finally:
@@ -162,15 +163,24 @@ class Fsdp1(ShardedBackend):
             if flat.requires_grad and _HOOK in vars(flat) and not torch_private.in_backward():
                 self._hooks.setdefault(flat, []).append(vars(flat).pop(_HOOK))
 
+    @torch_private.never_compiled
+    def _drop_hooks_of_frozen_forwards(self) -> None:
+        """A forward of a frozen model leaves a hook that only reshards, in the same place. If the model has
+        been unfrozen since, as in a GAN, that hook would keep FSDP1 from adding the one that reduces."""
+        for flat in (wrapper._handle.flat_param for wrapper in self._flat_units):
+            if len(vars(flat).get(_HOOK, ())) == 1 and any(param.requires_grad for param in flat._params):
+                vars(flat).pop(_HOOK)[0].remove()
+
     def _choose_hooks(self) -> None:
         while self._hooks:
             flat, hooks = self._hooks.popitem()
             # Of the forwards in this backward, the earliest is differentiated last, when the sum is complete.
             # Reentrant checkpointing hides the nodes of them all, and then recomputes with the latest one's.
             chosen = next((hook for hook in hooks if torch_private.will_execute(hook[0])), hooks[-1])
-            setattr(flat, _HOOK, chosen)
+            if flat.requires_grad:
+                setattr(flat, _HOOK, chosen)
             for hook in hooks:
-                if hook is not chosen:
+                if hook is not chosen or not flat.requires_grad:
                     hook[1].remove()
 
     def _wrap(self, unit: Unit) -> Any:

@@ -19,6 +19,8 @@ from precisionwrap.shards.shard import Shard
 
 
 class Fsdp2(ShardedBackend):
+    counts_changes = False  # foreach operations on DTensors leave it alone
+
     @staticmethod
     def to_plain(param: Any) -> Tensor:
         return param.to_local()

@@ -32,7 +32,3 @@ class Reduction:
             sent = torch.cat([grad.to(self.dtype) for grad in grads]).div_(self.world.size)
             dist.all_reduce(sent, group=self.world.group)
             torch_private.foreach_copy_(grads, sent.split([len(grad) for grad in grads]))
-
-    def rounds(self, dtype: torch.dtype) -> bool:
-        """Whether a gradient of this dtype loses bits on the way."""
-        return self.dtype not in (dtype, torch.float32)

@@ -170,7 +170,9 @@ class ShardedBackend(Backend):
 
     @torch_private.never_compiled
     def _after_gather(self, unit: Unit) -> None:
-        call = self._latest[unit] = Call(unit, self._open[-1] if self._open else None, self._round)
+        call = Call(unit, self._open[-1] if self._open else None, self._round)
+        if torch.is_grad_enabled():
+            self._latest[unit] = call
         if not torch_private.in_backward():
             call.marks = [mark(shard.plan.get()) for shard in self._shards_in[unit]]
         self._open.append(call)
@@ -189,7 +191,7 @@ class ShardedBackend(Backend):
         weight.register_hook(weak_hook(self._enter_latest, unit))
 
     def _enter_latest(self, unit: Unit) -> None:
-        if unit not in self._entered:
+        if unit not in self._entered and unit in self._latest:
             self._enter(self._latest[unit])
 
     def _enter(self, call: Call, _: Tensor | None = None) -> None:

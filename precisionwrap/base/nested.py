@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
@@ -136,12 +137,13 @@ def _with_write_through(kind: type) -> type:
 
 def _linked(duplicate: Any, original: Any) -> Any:
     own_kind: type = type(duplicate)
-    kind = _with_write_through(own_kind)
-    if own_kind.__module__ in ("builtins", "collections") and isinstance(duplicate, dict):
-        # The objects of a class written in C cannot change class.
-        factory = [duplicate.default_factory] if hasattr(duplicate, "default_factory") else []
-        duplicate = kind(*factory, duplicate)
-    else:
-        object.__setattr__(duplicate, "__class__", kind)
-    vars(duplicate)["_original"] = original
-    return duplicate
+    kind: Any = _with_write_through(own_kind)
+    linked = kind.__new__(kind)
+    vars(linked).update(getattr(duplicate, "__dict__", {}), _original=None)
+    if isinstance(duplicate, dict):  # its items are not among its attributes
+        for key, item in duplicate.items():
+            linked[key] = item
+    if isinstance(duplicate, defaultdict):
+        linked.default_factory = duplicate.default_factory
+    vars(linked)["_original"] = original
+    return linked

@@ -131,7 +131,8 @@ def _local_device(mesh: DeviceMesh | None) -> torch.device:
     if accelerator is None or (mesh is not None and mesh.device_type != accelerator.type):
         return torch.device("cpu")
     count = torch.accelerator.device_count()
-    if "LOCAL_RANK" in os.environ and count > 1:
+    # A current device other than the first is the user's own choice, or their framework's.
+    if "LOCAL_RANK" in os.environ and count > 1 and torch.accelerator.current_device_index() == 0:
         index = int(os.environ["LOCAL_RANK"])
         if index >= count:
             raise PolicyError(f"LOCAL_RANK is {index}, but this node has {count} devices. Start fewer ranks.")

@@ -1,6 +1,7 @@
 """Clipping by hand, ahead of `step()` or in a loop with a stock optimizer."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,9 @@ from torch import Tensor, nn
 from precisionwrap.base import torch_private
 from precisionwrap.optim.norm import measure
 from precisionwrap.policy import fields
-from precisionwrap.runtime.runtime import runtime_of
+from precisionwrap.runtime.gradients import Measurement
+from precisionwrap.runtime.runtime import Runtime, runtime_of
+from precisionwrap.shards.shard import Shard
 
 EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
@@ -27,15 +30,36 @@ def clip_grad_norm_(
     max_norm = (clip.max_norm or math.inf) if max_norm is None else fields.positive("max_norm", max_norm)
     norm_type = clip.norm_type if norm_type is None else fields.positive("norm_type", norm_type)
 
-    runtime.finalize()
-    shards = runtime.gradients.trainable
-    measured = measure([runtime], set(shards), norm_type)
+    measured = clip_by_norm([runtime], runtime.gradients.trainable, max_norm, norm_type)
+    return measured.norm.to(torch.float32, copy=True)
+
+
+@torch.no_grad()
+def clip_by_norm(
+    runtimes: Sequence[Runtime], shards: list[Shard], max_norm: float, norm_type: float
+) -> Measurement:
+    """Unscale and clip some gradients of these models, by their joint norm."""
+    for runtime in runtimes:
+        runtime.finalize()
+    measured = measure(runtimes, set(shards), norm_type)
     grads = [grad for shard in shards if (grad := shard.grad) is not None]
     if grads and (max_norm < math.inf or measured.loss_scale != 1):
         # A non-finite gradient is left for the step to find.
         shrink = (max_norm / (measured.norm + EPSILON)).clamp(max=1).nan_to_num(1)
         torch_private.foreach_mul_(grads, (shrink / measured.loss_scale).float())
-    runtime.gradients.mark_unscaled(shards)
-    if max_norm < math.inf:
-        runtime.gradients.mark_clipped(measured)
-    return measured.norm.to(torch.float32, copy=True)
+    for runtime in runtimes:
+        runtime.gradients.mark_unscaled(shards)
+        if max_norm < math.inf:
+            runtime.gradients.mark_clipped(shards, measured)
+    return measured
+
+
+@torch.no_grad()
+def clip_by_value(runtimes: Sequence[Runtime], shards: list[Shard], limit: float) -> None:
+    """Unscale and clamp. The gradients are measured first, since clamping would hide an overflow from the step."""
+    measured = clip_by_norm(runtimes, shards, math.inf, runtimes[0].policy.clip.norm_type)
+    for shard in shards:
+        if (grad := shard.grad) is not None:
+            grad.clamp_(-limit, limit)
+    for runtime in runtimes:
+        runtime.gradients.mark_clipped(shards, measured)

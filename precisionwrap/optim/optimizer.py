@@ -2,8 +2,8 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -114,10 +114,19 @@ class WrappedOptimizer(Optimizer):
         if kwargs.get("inputs") is not None:
             for runtime in self._runtimes:
                 guards.refuse_backward_to_shards(kwargs["inputs"], runtime)
+        with self.scaled(loss) as scaled:
+            scaled.backward(**kwargs)
+
+    @contextmanager
+    def scaled(self, loss: Tensor) -> Iterator[Tensor]:
+        """For a framework that calls backward itself: it does so inside this, on the tensor that this gives."""
         with self._runtimes[0].scaler.running() as scale:
             for runtime in self._runtimes:
                 runtime.gradients.expect(scale)
-            (loss if scale == 1 else loss.float() * scale).backward(**kwargs)
+            yield loss if scale == 1 else loss.float() * scale
+
+    def held(self) -> list[Shard]:
+        return [shard for part in self._parts() for shard in part.shards]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None

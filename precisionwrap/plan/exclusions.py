@@ -10,6 +10,7 @@ from precisionwrap.libraries import transformers
 from precisionwrap.policy import Policy
 
 _NORM_NAME = re.compile(r"Norm(alization)?(\d+[dD]?|Gated)?$")
+_ASKED = "the model asks"
 
 
 @dataclass
@@ -24,6 +25,12 @@ class Exclusions:
             self.modules.setdefault(inner, reason)
         for param in module.parameters():
             self.params.setdefault(id(param), reason)
+
+    def casts_for_itself(self, module: nn.Module) -> bool:
+        """Whether this is the model's own code, kept because the model asks. It is written to meet 16-bit
+        inputs with fp32 weights, and often returns the dtype that it was given, so it must be given theirs."""
+        is_torchs = type(module).forward.__module__.startswith("torch.nn.")
+        return self.modules.get(module, "").startswith(_ASKED) and not is_torchs and not is_norm(module)
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -49,7 +56,7 @@ def find_exclusions(model: nn.Module, policy: Policy) -> Exclusions:
         _keep_named(kept, named, selected, f"keep_fp32.names: {glob}")
     for request in transformers.names_to_keep(model, policy.compute_dtype):
         selected = {name for name in named if f".{request}." in f".{name}."}
-        _keep_named(kept, named, selected, f"the model asks: {request}")
+        _keep_named(kept, named, selected, f"{_ASKED}: {request}")
 
     _keep_whole_leaves(kept, model)
     return kept

@@ -223,7 +223,8 @@ def _why_whole(tensor: TensorPlan, unit: Unit) -> str | None:
 
 
 def _find_outermost(module: nn.Module, kept: Exclusions, found: dict[nn.Module, Returns]) -> None:
-    if module in kept.modules and modules.is_callable(module) and modules.unwrapped(module) is module:
+    is_kept = module in kept.modules and not kept.casts_for_itself(module)
+    if is_kept and modules.is_callable(module) and modules.unwrapped(module) is module:
         is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         found[module] = "caller" if is_norm(module) else "compute" if is_embedding else "fp32"
     else:

@@ -7,6 +7,7 @@ from torch import nn
 
 from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError
+from precisionwrap.libraries import diffusers, transformers
 from precisionwrap.plan.exclusions import Exclusions, is_norm
 from precisionwrap.policy import BackendConfig
 
@@ -38,6 +39,7 @@ def find_units(model: nn.Module, config: BackendConfig, kept: Exclusions) -> dic
     found = set(_repeated_blocks(model, config.unused_params))
     if not config.unused_params:  # some ranks might not call it
         found.update(m for m in kept.modules if modules.is_leaf(m) and modules.size(m) >= LARGE)
+    found -= _not_called_as_units(model, config)
     units = {m for m in found if m in paths and m is not model and obstacle(m) is None}
     for glob in config.units:
         for name in sorted(modules.matching("backend.units", glob, outermost, model)):
@@ -46,6 +48,14 @@ def find_units(model: nn.Module, config: BackendConfig, kept: Exclusions) -> dic
             units.add(outermost[name])
     ordered = sorted((m for m in paths if m in units), key=lambda m: -paths[m][0].count("."))
     return {module: paths[module][0] for module in ordered}
+
+
+def _not_called_as_units(model: nn.Module, config: BackendConfig) -> set[nn.Module]:
+    """Modules that look like units, but that some rank may skip or reach into. They join the unit around them."""
+    outermost = diffusers.blocks_used_from_outside(model)
+    if config.unused_params:
+        outermost |= transformers.non_text_towers(model)
+    return {inner for module in outermost for inner in module.modules()}
 
 
 def _repeated_blocks(module: nn.Module, unused_params: bool) -> Iterator[nn.Module]:

@@ -3,13 +3,25 @@
 import torch
 from torch import Tensor
 
-from precisionwrap.backends.reduction import Reduction
 from precisionwrap.errors import warn
+from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.policy import Policy
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.shards.shard import Shard
 
 MANY_MICRO_BATCHES = 8
+
+
+def _sum_dtype(tensor: TensorPlan, policy: Policy) -> torch.dtype:
+    return tensor.storage if tensor.kept else policy.accumulate_dtype or tensor.storage
+
+
+def held_aside_in(tensor: TensorPlan, policy: Policy) -> torch.dtype | None:
+    """The dtype of the tensor's sum over micro-batches, if that needs memory beside `.grad`."""
+    dtype = _sum_dtype(tensor, policy)
+    # An all-reduce carries all of `.grad`, so a narrow one would round the earlier sum as well.
+    rounded_on_the_way = policy.reduce_dtype not in (tensor.storage, torch.float32)
+    return dtype if dtype != tensor.storage or rounded_on_the_way else None
 
 
 class Accumulator:
@@ -18,18 +30,15 @@ class Accumulator:
     `.grad` always shows the sum, rounded once, so stock optimizers and clipping need not know.
     """
 
-    def __init__(self, trainable: list[Shard], policy: Policy, reduction: Reduction) -> None:
+    def __init__(self, trainable: list[Shard], policy: Policy) -> None:
         self._dtypes: dict[Shard, torch.dtype] = {}  # of each sum that is held aside
         self.sums: dict[Shard, Tensor] = {}
         self._narrow: torch.dtype | None = None
         self._count = 0
         for shard in trainable:
-            storage = shard.plan.storage
-            dtype = storage if shard.plan.kept else policy.accumulate_dtype or storage
-            # An all-reduce carries all of `.grad`, so a narrow one would round the earlier sum as well.
-            if dtype != storage or reduction.rounds(storage):
+            if (dtype := held_aside_in(shard.plan, policy)) is not None:
                 self._dtypes[shard] = dtype
-            if dtype != torch.float32:
+            if (dtype := _sum_dtype(shard.plan, policy)) != torch.float32:
                 self._narrow = dtype
 
     @property

@@ -13,6 +13,7 @@ from precisionwrap.base import modules
 from precisionwrap.base.nested import Arguments, map_arguments, map_tensors, map_through_tuples, tensors_in
 from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import Policy
+from precisionwrap.policy.fields import dtype_name
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
@@ -109,13 +110,23 @@ def explain_mismatch(error: RuntimeError, model: nn.Module, policy: Policy) -> N
     ):
         return
     names = {id(module): name for name, module in modules.named_modules(model)}
-    where = "the model"
+    name, where = "", "the model"
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if id(module := frame.f_locals.get("self")) in names:
-            where = f"{names[id(module)] or 'the root module'} ({type(module).__name__})"
+            name = names[id(module)]
+            where = f"{name or 'the root module'} ({type(module).__name__})"
+    narrow = dtype_name(policy.compute_dtype)
+    if policy.compute_dtype == torch.float32:
+        way_out = (
+            "The policy computes in float32, so look for a cast in the model, or an input of another dtype."
+        )
+    else:
+        way_out = (
+            f"Set `autocast: {narrow}` in the policy, to let torch cast each operation. If one side is a buffer, "
+            f"`buffer_dtype: {narrow}` also works, but rounds every buffer, rotary tables too. "
+            f'Or set `keep_fp32.names: ["{modules.starred(name) or "*"}"]`.'
+        )
     # In the message, not in `__notes__`, which logging `str(error)` would drop.
     error.args = (
-        f"{text}\nprecisionwrap: two dtypes met in {where}. Inputs are cast only on entry to a leaf module. "
-        "Set `autocast` to let torch cast each operation, set `buffer_dtype` to the compute dtype if one "
-        "side is a buffer, or name the module in `keep_fp32.names`.",
+        f"{text}\nprecisionwrap: two dtypes met in {where}. Inputs are cast only on entry to a leaf module. {way_out}",
     )

@@ -14,6 +14,7 @@ from precisionwrap.base import torch_private
 from precisionwrap.errors import warn
 from precisionwrap.policy import Policy
 from precisionwrap.runtime.accumulate import Accumulator
+from precisionwrap.runtime.foreign_clip import ForeignClip
 from precisionwrap.runtime.scale import running_scale
 from precisionwrap.shards.shard import Shard
 
@@ -46,7 +47,7 @@ class Gradients:
     def __init__(self, backend: Backend, policy: Policy) -> None:
         self._backend = backend
         self.trainable = [shard for shard in backend.shards if shard.plan.trainable]
-        self.accumulator = Accumulator(self.trainable, policy, backend.reduction)
+        self.accumulator = Accumulator(self.trainable, policy)
         self.phase = Phase.READY
         self.wants_sync = True  # false under no_sync
         self.from_plain_backward = False  # whether they hold a backward that no optimizer of ours ran
@@ -55,7 +56,7 @@ class Gradients:
         self._clipped: dict[Shard, Measurement] = {}  # those that clip_grad_norm_ has clipped
         # The callback that will end the running backward. Only autograd holds it, and drops it on an error.
         self._ending: weakref.ref[Callable[[], None]] | None = None
-        self._witness: tuple[Shard, weakref.ref[Tensor], int] | None = None  # a gradient as backward left it
+        self._foreign_clip = ForeignClip(backend, self.trainable)
 
     # Phases
 
@@ -102,7 +103,9 @@ class Gradients:
                 self._backend.reduce()
             self.accumulator.after_backward()
             self.phase = Phase.READY if self._syncs else Phase.LOCAL
-            self._note_witness()
+            self._foreign_clip.after_backward(
+                scaled=self.scale_of(self.trainable[0]) != 1, local=not self._syncs
+            )
         self._ending = None
         self._backend.end_backward(wrote)
 
@@ -119,14 +122,21 @@ class Gradients:
         """Make the gradients ready to use. Collective if the latest backward was local."""
         self.notice_failure()
         self._drop_failed()
-        self._warn_of_foreign_clipping()
+        self._foreign_clip.check()
         if self.phase is Phase.LOCAL:
+            self._reduce_local()
+
+    def _reduce_local(self) -> None:
+        cleared = [shard for shard in self.trainable if shard.param.grad is None]
+        if len(cleared) < len(self.trainable):
             # DDP reduces through a backward of zeros, which must not be taken for a new one.
             end = self._end_backward
-            self.phase, self._syncs, self._ending = Phase.BACKWARD, True, weakref.ref(end)
+            self.phase, self._ending = Phase.BACKWARD, weakref.ref(end)
             self._backend.begin_backward(sync=True)
             self._backend.reduce()
-            self.phase, self._ending = Phase.READY, None
+            for shard in cleared:
+                shard.param.grad = None
+        self.phase, self._syncs, self._ending = Phase.READY, True, None
 
     @contextmanager
     def clearing(self, shards: Iterable[Shard]) -> Iterator[None]:
@@ -136,7 +146,8 @@ class Gradients:
         for shard in shards:
             self._scales.pop(shard, None)
             self._clipped.pop(shard, None)
-        self.from_plain_backward, self._witness = False, None
+        self.from_plain_backward = False
+        self._foreign_clip.forget()
         if self.phase is Phase.FAILED and not self._holds_anything():
             self._drop_failed()
 
@@ -182,8 +193,8 @@ class Gradients:
         for shard in shards:
             self._scales.pop(shard, None)
 
-    def mark_clipped(self, measurement: Measurement) -> None:
-        self._clipped = dict.fromkeys(self.trainable, measurement)
+    def mark_clipped(self, shards: Iterable[Shard], measurement: Measurement) -> None:
+        self._clipped.update(dict.fromkeys(shards, measurement))
 
     def clipping_of(self, shard: Shard) -> Measurement | None:
         return self._clipped.get(shard)
@@ -192,36 +203,3 @@ class Gradients:
         self.accumulator.reset()
         for shard in shards:
             self._clipped.pop(shard, None)
-
-    # torch's clip_grad_norm_ multiplies every gradient in place, so watching one of them is enough.
-
-    def _note_witness(self) -> None:
-        self._witness = None
-        for shard in self.trainable:
-            if (grad := shard.param.grad) is not None:
-                self._witness = shard, weakref.ref(grad), _changes(shard, grad)
-                return
-
-    def _warn_of_foreign_clipping(self) -> None:
-        if self._witness is None:
-            return
-        (shard, reference, changes), self._witness = self._witness, None
-        grad = reference()
-        if grad is None or grad is not shard.param.grad or _changes(shard, grad) == changes:
-            return
-        if self.scale_of(shard) != 1:
-            cause = "they still carried the loss scale"
-        elif self._backend.shard_count > 1 and not self._backend.keeps_shapes:
-            cause = "each rank saw only its own pieces"
-        elif self.phase is Phase.LOCAL and self._backend.world.size > 1:
-            cause = "ranks had not averaged them yet"
-        else:
-            return
-        warn(
-            f"Other code changed the gradients in place while {cause}. If that was torch's clip_grad_norm_, it "
-            "clipped by the wrong norm: call precisionwrap.clip_grad_norm_(model, max_norm) in its place."
-        )
-
-
-def _changes(shard: Shard, grad: Tensor) -> int:
-    return torch_private.version(grad) + torch_private.version(shard.unwrap(grad))

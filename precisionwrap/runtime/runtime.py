@@ -125,5 +125,10 @@ def runtime_of(model: nn.Module) -> Runtime:
             return runtime
     raise PolicyError(
         f"Expected the result of wrap_model, but got a {type(model).__name__}. "
-        "Write `model = wrap_model(model, policy)`, and pass that."
+        "Write `model = wrap_model(model, policy)`, and pass that. Under wrap_trainer, the model is wrapped "
+        "when it is first trained or evaluated."
     )
+
+
+def is_wrapped(model: nn.Module) -> bool:
+    return isinstance(vars(model).get(ATTRIBUTE), Runtime)
