@@ -5,6 +5,7 @@ from precisionwrap.checkpoint.load import load_checkpoint
 from precisionwrap.checkpoint.save import save_checkpoint
 from precisionwrap.describe import describe
 from precisionwrap.errors import CheckpointError, PolicyError, PrecisionWarning
+from precisionwrap.integrations import wrap_trainer
 from precisionwrap.optim.clip import clip_grad_norm_
 from precisionwrap.optim.groups import param_groups
 from precisionwrap.optim.optimizer import wrap_optimizer
@@ -33,4 +34,5 @@ __all__ = [
     "save_checkpoint",
     "wrap_model",
     "wrap_optimizer",
+    "wrap_trainer",
 ]

@@ -1,0 +1,120 @@
+"""What of a LightningModule is wrapped.
+
+With automatic optimization it is the whole module, and each step runs under the policy. With manual
+optimization a step calls backward and the optimizers itself, which cannot happen inside a forward. So there
+each submodule is wrapped on its own, and the step stays outside.
+"""
+
+import dataclasses
+import glob
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from precisionwrap.base import modules, torch_private
+from precisionwrap.errors import PolicyError, some
+from precisionwrap.plan.plan import make_plan
+from precisionwrap.policy import BackendConfig, Policy
+from precisionwrap.runtime.casting import cast_floats
+from precisionwrap.wrap import wrap_model
+from precisionwrap.wrapped import WrappedModel
+
+Parts = dict[str, WrappedModel]  # by the prefix of their names in the module's state dict
+STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+
+
+def wrap_parts(module: Any, policy: Policy, backend: BackendConfig) -> Parts:
+    if module.automatic_optimization:
+        return {"": wrap_model(module, policy, backend, methods=STEPS)}
+    make_plan(module, policy, backend)  # refuses a pattern that matches nothing in the whole module
+    parts = {name: part for name, part in _submodules(module) if modules.size(part)}
+    _require_one_part_for_each_weight(module, parts)
+    return {
+        f"{name}.": wrap_model(part, *_settings_for(name, part, policy, backend))
+        for name, part in parts.items()
+    }
+
+
+def _submodules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The outermost modules that can be called, so not a ModuleList but its members."""
+    for name, child in module.named_children():
+        if modules.is_callable(child):
+            yield prefix + name, child
+        else:
+            yield from _submodules(child, f"{prefix}{name}.")
+
+
+def _require_one_part_for_each_weight(module: nn.Module, parts: dict[str, nn.Module]) -> None:
+    for _, slots in modules.held(module):
+        owners = {name for name in parts for slot in slots if slot.startswith(f"{name}.")}
+        if len(owners) != 1:
+            raise PolicyError(
+                f"With manual optimization each submodule is wrapped on its own, but {some(slots)} belongs to "
+                f"{'several' if owners else 'none'}. Move it into one submodule, and use it in that one's forward."
+            )
+
+
+def _settings_for(
+    prefix: str, part: nn.Module, policy: Policy, backend: BackendConfig
+) -> tuple[Policy, BackendConfig]:
+    """The user's patterns speak of the whole module. These say the same of one part."""
+    inside = [name for name, _ in modules.named_modules(part) if name]
+    inside += [name for _, slots in modules.held(part) for name in slots]
+
+    def selected(patterns: tuple[str, ...]) -> list[str]:
+        return [
+            glob.escape(name) for name in inside if any(fnmatchcase(f"{prefix}.{name}", p) for p in patterns)
+        ]
+
+    keep = policy.keep_fp32
+    present = {cls.__name__ for member in part.modules() for cls in type(member).__mro__}
+    keep = dataclasses.replace(
+        keep,
+        names=("*",)
+        if any(fnmatchcase(prefix, name) for name in keep.names)
+        else tuple(selected(keep.names)),
+        classes=tuple(name for name in keep.classes if any(fnmatchcase(other, name) for other in present)),
+    )
+    units = [
+        name
+        for name in selected(backend.units)
+        if name in map(glob.escape, dict(modules.named_modules(part)))
+    ]
+    return dataclasses.replace(policy, keep_fp32=keep), dataclasses.replace(backend, units=tuple(units))
+
+
+class StepOutputs:
+    """Casts to `output_dtype` what a step gets from the module or a submodule, so that its loss is computed
+    in that dtype, as in a plain loop. What those call in turn is left alone."""
+
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._depth: int | None = None  # of calls inside the running step
+        self._called_by_step: dict[nn.Module, bool] = {}
+        for member in (module, *(part for _, part in _submodules(module))):
+            member.register_forward_pre_hook(self._enter)
+            member.register_forward_hook(self._leave, always_call=True)
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self._depth = 0
+        try:
+            yield
+        finally:
+            self._depth = None
+
+    def _enter(self, member: nn.Module, args: Any) -> None:
+        if self._depth is not None:
+            self._called_by_step[member] = self._depth == 0
+            self._depth += 1
+
+    def _leave(self, member: nn.Module, args: Any, output: Any) -> Any:
+        if self._depth is not None:
+            self._depth -= 1
+        elif not torch_private.in_backward():  # a recomputation gives what the first call gave
+            return output
+        return cast_floats(output, self._dtype) if self._called_by_step.get(member) else output

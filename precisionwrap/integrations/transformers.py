@@ -1,0 +1,264 @@
+"""`transformers.Trainer` under a policy."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import Trainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+
+from precisionwrap.base.world import World, connect
+from precisionwrap.checkpoint.export import export
+from precisionwrap.checkpoint.load import load_checkpoint
+from precisionwrap.checkpoint.save import save_checkpoint
+from precisionwrap.errors import CheckpointError, PolicyError
+from precisionwrap.integrations import handover, trl
+from precisionwrap.integrations.accelerate import PolicyAccelerator, remove_autocast
+from precisionwrap.optim.clip import clip_grad_norm_
+from precisionwrap.policy import BackendConfig, Clip, Policy
+from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
+from precisionwrap.runtime.runtime import is_wrapped, runtime_of
+from precisionwrap.wrap import wrap_model
+
+SUPPORTED = ">=5.27,<6"
+STATE_FOLDER = "precisionwrap"  # inside each checkpoint-N, in place of optimizer.pt
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The arguments of `wrap_trainer`, checked."""
+
+    policy: Policy
+    backend: BackendConfig
+    mesh: DeviceMesh | None
+    world: World
+
+
+def put_under_policy(
+    trainer: Any, policy: PolicySource, backend: BackendSource, mesh: DeviceMesh | None
+) -> None:
+    if not isinstance(trainer, Trainer):
+        raise PolicyError(
+            f"trainer is a {type(trainer).__module__}.{type(trainer).__name__}. Pass a transformers.Trainer. For "
+            "Lightning use precisionwrap.integrations.lightning.PolicyStrategy, and for your own loop wrap_model."
+        )
+    overridden = [name for name in vars(PolicyTrainer) if not name.startswith(("__", "_policy"))]
+    handover.require_version("transformers", SUPPORTED, Trainer, overridden)
+    _refuse_other_owners(trainer)
+    world = connect(mesh)
+    with world.together():
+        choice = Choice(load_policy(policy), load_backend(backend, world.size), mesh, world)
+        _agree_on_clipping(choice.policy, trainer.args.max_grad_norm)
+        way_out = "Give the mesh every rank, and on CPUs set use_cpu=True."
+        handover.require_same_ranks(world, trainer.args.device, trainer.accelerator.num_processes, way_out)
+        trl.refuse_unsupported(trainer, choice.backend)
+
+    # PolicyTrainer goes between the user's class and Trainer, so what a subclass overrides still comes first.
+    own = type(trainer)
+    bases = (PolicyTrainer,) if own is Trainer else (own, PolicyTrainer)
+    trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
+    trainer._policy_choice = choice
+    PolicyAccelerator.take_over(trainer)
+    if trl.precomputes(trainer):
+        trainer._policy_wrap()
+        trl.precompute_again(trainer, choice.policy)
+
+
+def _refuse_other_owners(trainer: Any) -> None:
+    """Anything else that would decide where the weights live, or in which dtype."""
+    args = trainer.args
+    if isinstance(trainer, PolicyTrainer) or is_wrapped(trainer.model):
+        raise PolicyError(
+            "The trainer, or its model, is under a policy already. Give the trainer the plain model, and call "
+            "wrap_trainer once."
+        )
+    parallelism = trainer.accelerator.parallelism_config
+    conflicts = {
+        "fsdp is set": (args.fsdp or trainer.is_fsdp_enabled, 'Remove it, and pass backend="fsdp2".'),
+        "deepspeed is set": (
+            args.deepspeed or trainer.is_deepspeed_enabled,
+            'Remove it, and pass backend="fsdp2".',
+        ),
+        "parallelism_config is set": (
+            parallelism is not None and parallelism.total_size > 1,
+            "Remove it. For hybrid sharding, pass a (replicate, shard) mesh.",
+        ),
+        "One process drives several devices": (
+            args.n_gpu > 1 or trainer.is_model_parallel,
+            "Start one process for each with torchrun, and load the model without a device_map.",
+        ),
+        "Evaluation is set to cast the model": (
+            args.bf16_full_eval or args.fp16_full_eval,
+            "Remove bf16_full_eval or fp16_full_eval: evaluation runs under the policy too.",
+        ),
+        "accelerate's mixed_precision is fp8": (
+            trainer.accelerator.mixed_precision == "fp8",
+            "Turn it off, and use the fp8 policy.",
+        ),
+        "save_on_each_node is set": (
+            args.save_on_each_node,
+            "Remove it, and save to a folder that all nodes see.",
+        ),
+    }
+    for cause, (found, way_out) in conflicts.items():
+        if found:
+            raise PolicyError(f"{cause}, which wrap_trainer cannot honour. {way_out}")
+
+
+def _agree_on_clipping(policy: Policy, max_grad_norm: float | None) -> Policy:
+    """Both default to 1.0, and the one that was changed holds."""
+    theirs, ours = max_grad_norm if max_grad_norm and max_grad_norm > 0 else None, policy.clip.max_norm
+    if Clip().max_norm not in (theirs, ours) and theirs != ours:
+        raise PolicyError(
+            f"max_grad_norm is {max_grad_norm}, but the policy's clip.max_norm is {ours}. Set only one of them."
+        )
+    return handover.with_max_norm(policy, ours if theirs == Clip().max_norm else theirs)
+
+
+class PolicyTrainer(Trainer):
+    """Every method here overrides one of Trainer's, except those that start with `_policy`."""
+
+    _policy_choice: Choice
+
+    # Wrapping. It comes late: `train` first turns on activation checkpointing, and may build a new model.
+
+    def _policy_wrap(self, *, for_training: bool = False) -> None:
+        if is_wrapped(self.model):
+            if (
+                for_training
+                and self.optimizer is None
+                and type(self).create_optimizer is not Trainer.create_optimizer
+            ):
+                handover.warn_of_flat_parameters(runtime_of(self.model), "create_optimizer")
+            return
+        choice = self._policy_choice
+        policy = _agree_on_clipping(choice.policy, self.args.max_grad_norm)
+        if for_training:
+            self.create_optimizer()
+        self.optimizer = getattr(
+            self.optimizer, "optimizer", self.optimizer
+        )  # accelerate's, after a plain run
+        model = self.model_wrapped = self.model
+        remove_autocast(model)
+        handover.restore_narrow_weights(model, policy, choice.world)
+        with handover.following_parameters(model, [] if self.optimizer is None else [self.optimizer]):
+            wrap_model(model, policy, choice.backend, mesh=choice.mesh)
+        trl.wrap_reference(self, policy, choice.backend, choice.mesh)
+        if runtime_of(model).backend.is_sharded:
+            vars(model).update(save_pretrained=_refuse_to_save, push_to_hub=_refuse_to_save)
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._policy_wrap(for_training=True)
+        return super()._inner_training_loop(*args, **kwargs)
+
+    def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        self._policy_wrap()
+        return model
+
+    # Clipping
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        return clip_grad_norm_(self.model)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
+        return clip_grad_norm_(self.model, math.inf) if grad_norm is None else grad_norm
+
+    # Saving. A checkpoint-N holds the weights as Trainer writes them, and beside them what a resume needs.
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        if (
+            state_dict is not None
+            or not is_wrapped(self.model)
+            or not runtime_of(self.model).backend.is_sharded
+        ):
+            super()._save(output_dir, state_dict)  # whole weights need no other rank
+            return
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        export(self.model, folder)
+        with self._policy_choice.world.together():
+            if self.args.should_save:
+                processor = self.processing_class
+                processor = getattr(self.data_collator, "tokenizer", None) if processor is None else processor
+                if processor is not None:
+                    processor.save_pretrained(folder)
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if (
+            _internal_call
+            and self.is_in_train
+            and self.args.save_only_model
+            and self.args.load_best_model_at_end
+        ):
+            save_checkpoint(
+                Path(output_dir or self.args.output_dir) / STATE_FOLDER, self.model, trainable_only=True
+            )
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        extra = {"scheduler": self.lr_scheduler.state_dict()}
+        save_checkpoint(
+            Path(output_dir) / STATE_FOLDER, self.model, self.optimizer, extra, trainable_only=True
+        )
+
+    # Loading
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if (Path(resume_from_checkpoint) / STATE_FOLDER).exists():
+            return  # the weights come with the optimizer's state, once the model is wrapped
+        if is_wrapped(self.model):
+            raise CheckpointError(
+                f"{resume_from_checkpoint} has no {STATE_FOLDER} folder, so it can be loaded only before the model "
+                "is wrapped. Resume with a new trainer, and do not evaluate first."
+            )
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        folder = Path(checkpoint)
+        if (folder / STATE_FOLDER).exists():
+            self._policy_resume(folder)
+        elif (folder / OPTIMIZER_NAME).exists():  # from a run without a policy
+            state = torch.load(folder / OPTIMIZER_NAME, map_location="cpu", weights_only=True)
+            handover.load_unwrapped_state(self.optimizer, state, runtime_of(self.model))
+            self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))
+        elif not _holds_only_the_model(folder):
+            raise CheckpointError(
+                f"{folder} has lost its {STATE_FOLDER} folder, which holds the optimizer's state. Copy the whole "
+                "checkpoint, or load only its weights with from_pretrained."
+            )
+
+    def _policy_resume(self, folder: Path) -> None:
+        if not _holds_only_the_model(folder):
+            extra = load_checkpoint(folder / STATE_FOLDER, self.model, self.optimizer)
+            self.lr_scheduler.load_state_dict(extra["scheduler"])
+        else:
+            load_checkpoint(folder / STATE_FOLDER, self.model)
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        """The policy's loss scale is part of the optimizer's state."""
+
+    def _load_best_model(self) -> None:
+        folder = Path(self.state.best_model_checkpoint) / STATE_FOLDER
+        if not folder.exists():
+            raise CheckpointError(
+                f"The best checkpoint, {folder.parent}, was saved without a policy, so it cannot be loaded into "
+                "the wrapped model. Training is complete: load that folder with from_pretrained."
+            )
+        load_checkpoint(folder, self.model)
+
+
+def _holds_only_the_model(checkpoint: Path) -> bool:
+    """Whether it was saved under `save_only_model`. Trainer resumes from such a one with a new optimizer."""
+    return not any(checkpoint.glob("rng_state*.pth"))
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise PolicyError(
+        "This rank holds only shards of the model. Call trainer.save_model(path) on every rank."
+    )

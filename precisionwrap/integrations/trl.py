@@ -1,0 +1,68 @@
+"""What trl's trainers add to Trainer: a reference model, its precomputed scores, and other ways to generate."""
+
+import re
+from typing import Any
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from precisionwrap.backends import backend_class
+from precisionwrap.errors import PolicyError
+from precisionwrap.integrations.accelerate import remove_autocast
+from precisionwrap.integrations.handover import require_version
+from precisionwrap.policy import BackendConfig, Policy, as_plain
+from precisionwrap.runtime.runtime import is_wrapped
+from precisionwrap.wrap import wrap_model
+
+SUPPORTED = ">=1.20,<2"
+_REFERENCE_COLUMN = re.compile(r"ref(erence)?_(\w+_)?logps")
+
+
+def refuse_unsupported(trainer: Any, backend: BackendConfig) -> None:
+    if not any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
+        return
+    require_version(
+        "trl", SUPPORTED, type(trainer), ["_precompute_ref_logps"] if precomputes(trainer) else []
+    )
+    if getattr(trainer.args, "use_transformers_continuous_batching", False):
+        raise PolicyError(
+            "use_transformers_continuous_batching casts the model and runs it outside the policy. Turn it off."
+        )
+    if getattr(trainer.args, "use_vllm", False) and backend_class(backend.name).is_sharded:
+        raise PolicyError(
+            f'use_vllm reads whole weights, but {backend.name} holds shards. Pass backend="ddp".'
+        )
+
+
+def wrap_reference(trainer: Any, policy: Policy, backend: BackendConfig, mesh: DeviceMesh | None) -> None:
+    """Its scores are subtracted from the model's, so both must come from the same arithmetic."""
+    if getattr(trainer, "ref_model", None) is not None:
+        trainer.ref_model = reference = remove_autocast(trainer.ref_model)
+        if not is_wrapped(reference):
+            wrap_model(reference.requires_grad_(False), policy, backend, mesh=mesh)
+
+
+def precomputes(trainer: Any) -> bool:
+    return bool(getattr(trainer.args, "precompute_ref_log_probs", False))
+
+
+def precompute_again(trainer: Any, policy: Policy) -> None:
+    """trl computed the reference's scores when it built the trainer, which was before the policy."""
+    args = trainer.args
+    trainer._precompute_model_hash = (
+        f"{trainer._precompute_model_hash} {as_plain(policy)}"  # names trl's cache
+    )
+
+    def again(dataset: Any, name: str, batch_size: int) -> Any:
+        stale = [column for column in dataset.column_names if _REFERENCE_COLUMN.fullmatch(column)]
+        return trainer._precompute_ref_logps(
+            dataset.remove_columns(stale), name, args.precompute_ref_batch_size or batch_size
+        )
+
+    trainer.train_dataset = again(trainer.train_dataset, "train", args.per_device_train_batch_size)
+    if isinstance(trainer.eval_dataset, dict):
+        sets = trainer.eval_dataset.items()
+        trainer.eval_dataset = {
+            name: again(data, name, args.per_device_eval_batch_size) for name, data in sets
+        }
+    elif trainer.eval_dataset is not None:
+        trainer.eval_dataset = again(trainer.eval_dataset, "eval", args.per_device_eval_batch_size)

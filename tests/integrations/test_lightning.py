@@ -1,0 +1,108 @@
+"""`PolicyStrategy`, against plain Lightning."""
+
+import importlib
+import os
+
+import pytest
+import torch
+
+import precisionwrap as pw
+from tests.helpers import DISTRIBUTED, assert_identical, distance, eager, on_ranks
+
+GROUPS = (("single", 1), ("all", 2))
+
+
+def backends(backend):
+    return DISTRIBUTED if backend == "all" else [backend]
+
+
+def helpers():
+    """Imported in the ranks only, since Lightning takes seconds to import."""
+    return importlib.import_module("tests.integrations.lightning_modules")
+
+
+def fit(kind, folder, policy=None, backend="auto", resume=None, **options):
+    module = getattr(helpers(), kind)()
+    trainer = helpers().trainer(folder, policy, backend, **options)
+    with eager():
+        trainer.fit(module, helpers().loader(0), helpers().loader(1), ckpt_path=resume)
+    return module, trainer
+
+
+def weights(trainer, path):
+    trainer.save_checkpoint(path, weights_only=True)
+    return torch.load(path, map_location="cpu")["state_dict"]
+
+
+CLIPPING = {
+    "by norm": {"gradient_clip_val": 0.3},
+    "by value": {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"},
+    "off": {"gradient_clip_val": 0},
+}
+
+
+@on_ranks(*GROUPS, clipping=CLIPPING)
+def test_under_fp32_it_equals_plain_lightning(backend, clipping, tmp_path):
+    options = {"accumulate_grad_batches": 2, **CLIPPING[clipping]}
+    plain, _ = fit("Regressor", tmp_path, **options)
+    for each in backends(backend):
+        for policy in ("fp32", pw.load_policy("fp32", loss_scale=1024)):
+            module, trainer = fit("Regressor", tmp_path, policy, each, precision="bf16-mixed", **options)
+            assert module.seen == pytest.approx(plain.seen, rel=1e-4) and len(module.seen) > 8
+            assert distance(weights(trainer, tmp_path / "last"), plain.state_dict()) < 1e-5
+        if clipping == "by norm":
+            assert [
+                pw.describe(module).count(f"on {each}"),
+                trainer.optimizers[0].last_step.grad_norm > 0.3,
+            ] == [1, True]
+
+
+@on_ranks(*GROUPS)
+def test_several_optimizers_equal_plain_lightning(backend, tmp_path):
+    plain, _ = fit("Adversaries", tmp_path)
+    for each in backends(backend):
+        module, trainer = fit(
+            "Adversaries", tmp_path, pw.load_policy("fp32", loss_scale=64, clip={"max_norm": None}), each
+        )
+        assert module.seen == pytest.approx(plain.seen, rel=1e-4)
+        assert distance(weights(trainer, tmp_path / "last"), plain.state_dict()) < 1e-5
+
+
+@on_ranks(*GROUPS, kind=["Regressor", "Adversaries"], policy=["bf16_sr", "fp16_master"])
+def test_a_resumed_run_is_bit_identical_and_resumes_on_another_backend(backend, kind, policy, tmp_path):
+    policy = pw.load_policy(policy, keep_fp32={"names": ["*.last"]})
+    for each in backends(backend):
+        folder = tmp_path / each
+        module, trainer = fit(kind, folder, policy, each, keep=-1)
+        expected = weights(trainer, tmp_path / "whole")
+        assert module.dtypes == {torch.float32}
+        _, resumed = fit(kind, tmp_path / "again", policy, each, folder / "epoch=0.ckpt")
+        assert_identical(weights(resumed, tmp_path / "resumed"), expected)
+    _, moved = fit(kind, tmp_path / "moved", policy, "ddp", folder / "epoch=0.ckpt")
+    assert distance(weights(moved, tmp_path / "other"), expected) < 5e-3
+
+
+@on_ranks("single", "fsdp1")
+def test_checkpoints_rotate_and_load_without_the_strategy(backend, tmp_path):
+    module, trainer = fit("Regressor", tmp_path, "bf16_master24", backend, keep=1)
+    trainer.strategy.barrier()
+    assert sorted(os.listdir(tmp_path)) == ["epoch=1.ckpt", "epoch=1.ckpt.precisionwrap"]
+    (ours,) = trainer.validate(module, helpers().loader(1), ckpt_path="best", verbose=False)
+    loaded = type(module).load_from_checkpoint(tmp_path / "epoch=1.ckpt")
+    (theirs,) = helpers().trainer(tmp_path).validate(loaded, helpers().loader(1), verbose=False)
+    assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.02) and ours != theirs
+    if trainer.is_global_zero:
+        (tmp_path / "epoch=1.ckpt").rename(tmp_path / "alone.ckpt")
+    trainer.strategy.barrier()
+    with pytest.raises(pw.CheckpointError, match="alone.ckpt.precisionwrap is missing"):
+        fit("Regressor", tmp_path, "bf16_master24", backend, tmp_path / "alone.ckpt")
+
+
+@on_ranks("single")
+def test_a_step_gets_fp32_outputs_and_limits_that_disagree_are_refused(tmp_path):
+    module, _ = fit("Regressor", tmp_path, "bf16_sr")
+    assert module.dtypes == {torch.float32} and module.net.last.weight.dtype == torch.bfloat16
+    with pytest.raises(
+        pw.PolicyError, match="gradient_clip_val is 0.3, but the policy's clip.max_norm is 2.0"
+    ):
+        fit("Regressor", tmp_path, pw.Policy(clip={"max_norm": 2.0}), gradient_clip_val=0.3)
