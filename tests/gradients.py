@@ -26,6 +26,8 @@ def check_gradients(model, backends, loss=language_loss):
 
     Returns the setting that `fp32_master` needed, taken from its error, or `None`. A fault is an exception.
     """
+    for module in model.modules():  # some hold on to a state from their last forward, which cannot be copied
+        vars(module).update({k: v.detach() for k, v in vars(module).items() if isinstance(v, torch.Tensor)})
     with warnings.catch_warnings(action="ignore"):
         expected, setting, results = _plain(model, loss, torch.float32), None, []
         for backend in backends:

@@ -34,7 +34,7 @@ class PolicyAccelerator(Accelerator):
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
-    ) -> nn.Module:
+    ) -> Any:
         if not is_wrapped(torch_private.uncompiled(model)):
             return super().prepare_model(model, device_placement, evaluation_mode)
         self._models.append(model)

@@ -123,6 +123,8 @@ class PolicyTrainer(Trainer):
     """Every method here overrides one of Trainer's, except those that start with `_policy`."""
 
     _policy_choice: Choice
+    model: Any
+    optimizer: Any
 
     # Wrapping. It comes late: `train` first turns on activation checkpointing, and may build a new model.
 
@@ -149,7 +151,7 @@ class PolicyTrainer(Trainer):
             wrap_model(model, policy, choice.backend, mesh=choice.mesh)
         trl.wrap_reference(self, policy, choice.backend, choice.mesh)
         if runtime_of(model).backend.is_sharded:
-            vars(model).update(save_pretrained=_refuse_to_save, push_to_hub=_refuse_to_save)
+            model.save_pretrained = model.push_to_hub = _refuse_to_save
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._policy_wrap(for_training=True)

@@ -225,7 +225,7 @@ def test_a_model_that_trl_widens_is_dithered_and_one_that_is_fp32_is_not(backend
 @on_ranks("fsdp2")
 def test_only_rank_0_needs_the_weights(backend, tmp_path):
     net = helpers().model()
-    options = {"net": net if rank() == 0 else net.to("meta"), "place_model_on_device": False}
+    options = {"net": net if rank() == 0 else net.to("meta"), "stay_on_host": True}
     assert (
         run("sft", tmp_path, "fp32_master", backend, **options)[1]
         == run("sft", tmp_path, "fp32_master", backend)[1]

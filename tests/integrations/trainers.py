@@ -13,11 +13,16 @@ import transformers as hf
 import trl
 from accelerate.state import AcceleratorState
 
+from tests.exports import on_rank_0
 from tests.helpers import DEVICE, rank, world_size
 from tests.zoo import llama
 
 WORDS = ["<pad>", "<end>", "<unknown>", *(f"w{index}" for index in range(29))]
 KINDS = ("plain", "sft", "sft_lora", "dpo", "dpo_lora")
+
+
+class StayOnHost(trl.SFTConfig):
+    place_model_on_device = False
 
 
 def tokenizer():
@@ -52,7 +57,7 @@ def rows(kind, count, seed):
     return datasets.Dataset.from_list([{name: text() for name in columns[kind]} for _ in range(count)])
 
 
-def build(kind, folder, *, net=None, cls=None, trainer_options=None, **options):
+def build(kind, folder, *, net=None, cls=None, trainer_options=None, stay_on_host=False, **options):
     """A trainer on this group of ranks, which accelerate takes to have been started by torchrun."""
     os.environ.update(RANK=str(rank()), WORLD_SIZE=str(world_size()), LOCAL_WORLD_SIZE=str(world_size()))
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", TQDM_DISABLE="1")
@@ -73,6 +78,10 @@ def build(kind, folder, *, net=None, cls=None, trainer_options=None, **options):
         "processing_class": tokenizer(),
     }
     given |= {"model": model() if net is None else net, **(trainer_options or {})}
+    if options.get("precompute_ref_log_probs"):  # trl shares its scores through a file beside the data
+        for name in ("train_dataset", "eval_dataset"):
+            on_rank_0(given[name].save_to_disk, folder / name)
+            given[name] = datasets.load_from_disk(folder / name)
     if adapter:
         given["peft_config"] = peft.LoraConfig(
             r=4, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM"
@@ -82,7 +91,8 @@ def build(kind, folder, *, net=None, cls=None, trainer_options=None, **options):
         collator = hf.DataCollatorForLanguageModeling(given["processing_class"], mlm=False)
         trainer = (cls or hf.Trainer)(args=hf.TrainingArguments(**options), data_collator=collator, **given)
     elif kind == "sft":
-        trainer = trl.SFTTrainer(args=trl.SFTConfig(**options), **given)
+        args = (StayOnHost if stay_on_host else trl.SFTConfig)(**options)
+        trainer = trl.SFTTrainer(args=args, **given)
     elif kind == "dpo":
         reference = None if adapter else model(given["model"].dtype)
         trainer = trl.DPOTrainer(args=trl.DPOConfig(**options), ref_model=reference, **given)

@@ -47,6 +47,8 @@ class PolicyStrategy(DDPStrategy):
     The policy decides precision, so the Trainer's `precision` has no effect.
     """
 
+    optimizers: list[Any]
+
     def __init__(self, policy: PolicySource, backend: BackendSource = "auto") -> None:
         handover.require_version("lightning", SUPPORTED, Precision, ["_after_closure"])
         super().__init__(precision_plugin=_PolicyPrecision(self))
@@ -106,7 +108,7 @@ class PolicyStrategy(DDPStrategy):
             parts = wrap_parts(module, policy, backend)
         dtype = policy.output_dtype if module.automatic_optimization else None
         outputs = None if dtype is None else StepOutputs(module, dtype)
-        vars(module)["_precisionwrap_parts"] = _Wrapping(parts, outputs, (policy, backend))
+        module._precisionwrap_parts = _Wrapping(parts, outputs, (policy, backend))
 
     def _check_rewrap(self, policy: Policy, fitting: bool) -> None:
         assert self._wrapping is not None
