@@ -13,7 +13,7 @@ from tests.helpers import eager
 from tests.zoo import LLAMA, ids
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # The pages on the doctor and the recipes are run by those parts' own tests.
 LIBRARY = ("README", "api", "backends", "checkpoints", "choosing-a-policy", "migrating", "policy")
 SNIPPETS = [
