@@ -14,10 +14,10 @@ from pathlib import Path
 
 import transformers
 from benchmarking import say
-from tests.exports import check_export
 
 from precisionwrap.base.world import World, connect
 from tests.architectures import Unsupported, causal_lm_types, tiny_causal_lm
+from tests.exports import check_export
 from tests.gradients import check_gradients
 
 FAILED, LEFT_OUT = "FAILED", "cannot be made tiny"
