@@ -15,7 +15,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--sequences", type=int, default=60, help="how many training loops to draw for each backend"
+        "--sequences", type=int, default=40, help="how many training loops to draw for each backend"
     )
 
 

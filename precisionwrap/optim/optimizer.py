@@ -114,18 +114,18 @@ class WrappedOptimizer(Optimizer):
         if kwargs.get("inputs") is not None:
             for runtime in self._runtimes:
                 guards.refuse_backward_to_shards(kwargs["inputs"], runtime)
-        with self.scaled(loss) as scaled:
+        with self._scaled(loss) as scaled:
             scaled.backward(**kwargs)
 
     @contextmanager
-    def scaled(self, loss: Tensor) -> Iterator[Tensor]:
+    def _scaled(self, loss: Tensor) -> Iterator[Tensor]:
         """For a framework that calls backward itself: it does so inside this, on the tensor that this gives."""
         with self._runtimes[0].scaler.running() as scale:
             for runtime in self._runtimes:
                 runtime.gradients.expect(scale)
             yield loss if scale == 1 else loss.float() * scale
 
-    def held(self) -> list[Shard]:
+    def _held(self) -> list[Shard]:
         return [shard for part in self._parts() for shard in part.shards]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -1,11 +1,5 @@
-"""Every route to a gradient is under the policy, or right, or loud."""
+"""A gradient that does not come from the model's outputs is right, or loud."""
 
-import collections
-import copy
-import functools
-import inspect
-import pickle
-import types
 import warnings
 
 import pytest
@@ -13,9 +7,9 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
 import precisionwrap as pw
+from tests.backends.coder import Coder, batch, plain_gradients
 from tests.helpers import (
     DEVICE,
     DISTRIBUTED,
@@ -24,168 +18,10 @@ from tests.helpers import (
     Dot,
     assert_identical,
     distance,
-    eager,
     on_ranks,
-    rank,
-    step,
     tensor,
-    world_size,
     wrapped_sgd,
 )  # fmt: skip
-from tests.zoo import LLAMA
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(6), nn.Linear(6, 7), nn.Linear(7, 6)
-
-    def forward(self, x):
-        return x + self.down(self.up(self.norm(x)).tanh())
-
-
-class Coder(nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.first, self.blocks, self.last = (
-            nn.Linear(3, 6),
-            nn.ModuleList([Block(), Block()]),
-            nn.Linear(6, 3),
-        )
-        self.probe = nn.Parameter(torch.randn(6))
-
-    def encode(self, x):
-        x = self.first(x)
-        for block in self.blocks:
-            x = block(x)
-        return x
-
-    def forward(self, x, scale=1.0):
-        code = self.encode(x)
-        self.aside = code.detach() @ self.probe
-        return self.last(code) * scale
-
-
-def batch(on_rank=None):
-    generator = torch.Generator().manual_seed(rank() if on_rank is None else on_rank)
-    return torch.randn(4, 3, generator=generator).to(DEVICE)
-
-
-def plain_gradients(backward):
-    """The mean over ranks of what `backward(model, batch)` gives in plain torch."""
-    model = Coder().to(DEVICE)
-    for other in range(world_size()):
-        backward(model, batch(other))
-    return {
-        n: (p * 0 if p.grad is None else p.grad).detach().cpu() / world_size()
-        for n, p in model.named_parameters()
-    }
-
-
-def gradients(call, backend, **options):
-    original = Coder()
-    model = pw.wrap_model(original, "fp32_master", backend, **options)
-    output = call(model, original)
-    assert output.dtype == torch.float32
-    output.square().sum().backward()
-    return pw.full_grads(model)
-
-
-def replace_forward(target, owner):
-    own = type(owner).forward
-    target.forward = types.MethodType(lambda _, x: own(owner, x), target)
-    return target
-
-
-def wrap_forward(target):
-    own = target.forward
-    target.forward = functools.wraps(own)(lambda x: own(x))
-    return target
-
-
-CALLS = {
-    "original": lambda model, original: original(batch()),
-    "original.forward": lambda model, original: original.forward(batch()),
-    "model.forward": lambda model, original: model.forward(batch()),
-    "original replaced": lambda model, original: replace_forward(original, original)(batch()),
-    "model replaced": lambda model, original: replace_forward(model, original)(batch()),
-    "original wrapped": lambda model, original: wrap_forward(original)(batch()),
-    "model wrapped": lambda model, original: wrap_forward(model).forward(batch()),
-    "compiled original": lambda model, original: torch.compile(original, backend="eager")(batch()),
-    "inputs on the CPU": lambda model, original: model(batch().cpu()),
-}
-
-
-@on_ranks()
-def test_every_way_of_calling_is_under_the_policy(backend):
-    torch.compiler.reset()
-    expected = gradients(lambda model, _: model(batch()), backend)
-    assert 0 < distance(expected, plain_gradients(lambda model, x: model(x).square().sum().backward())) < 0.03
-    with warnings.catch_warnings(action="error", category=pw.PrecisionWarning):
-        for call in CALLS.values():
-            assert_identical(gradients(call, backend), expected)
-
-
-@on_ranks()
-def test_named_methods_are_under_the_policy(backend):
-    def as_forward(model, original):
-        original.forward = original.encode
-        return model(batch())
-
-    expected = gradients(as_forward, backend)
-    for call in (lambda model, _: model.encode(batch()), lambda _, original: original.encode(batch())):
-        assert_identical(gradients(call, backend, methods=["encode"]), expected)
-    whole = gradients(lambda model, _: model(batch()), backend)
-    assert_identical(gradients(lambda model, _: model(batch()), backend, methods=["encode"]), whole)
-    for methods, message in [(["encod"], 'no such method. Closest: "encode"'), (["last"], "is a submodule")]:
-        with pytest.raises(pw.PolicyError, match=message):
-            pw.wrap_model(Coder(), "fp32", backend, methods=methods)
-
-
-@on_ranks("single", "ddp")
-def test_a_named_method_that_forward_recomputes(backend):
-    def recomputing(model, original):
-        original.forward = lambda x: original.last(
-            checkpoint(lambda x: original.encode(x).exp(), x, use_reentrant=False)
-        )
-        return model(batch())
-
-    assert_identical(gradients(recomputing, backend, methods=["encode"]), gradients(recomputing, backend))
-
-
-@on_ranks("single", "fsdp2")
-def test_both_objects_show_the_models_signature(backend):
-    original = LLAMA.build()
-    before = {name: inspect.signature(getattr(original, name)) for name in ("forward", "generate")}
-    model = pw.wrap_model(original, "fp32_master", backend)
-    for name, signature in before.items():
-        assert (
-            inspect.signature(getattr(model, name)) == inspect.signature(getattr(original, name)) == signature
-        )
-    prompt, options = (
-        tensor([[5, 6]], torch.long),
-        {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False},
-    )
-    assert original.generate(prompt, **options).tolist() == model.generate(prompt, **options).tolist()
-
-
-@on_ranks("single", "ddp", policy=["fp32_master", "bf16_sr"])
-def test_a_copy_of_the_original_is_independent_and_outside_the_policy(backend, policy):
-    original = Coder()
-    model = pw.wrap_model(original, policy, backend, methods=["encode"])
-    before = pw.full_state_dict(model)
-    for duplicate in (copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
-        assert (
-            duplicate.encode(batch()).dtype == duplicate(batch()).dtype == pw.load_policy(policy).param_dtype
-        )
-        duplicate(batch()).sum().backward()
-        torch.optim.SGD(duplicate.parameters(), lr=1).step()
-        assert not torch.equal(duplicate.last.bias.cpu(), before["last.bias"])
-        assert pw.wrap_model(duplicate, "fp32", backend)(batch()).isfinite().all()
-    assert_identical(pw.full_state_dict(model), before)
-    assert all(param.grad is None for param in model.parameters())
-
 
 OUTSIDE = {
     "method": lambda model, x: model.encode(x).square().sum().backward(),
@@ -345,98 +181,6 @@ def test_a_penalty_on_the_weights(backend):
             assert distance(pw.full_grads(model), expected) < 1e-6
 
 
-@on_ranks(shard=["zero2", "zero3"])
-def test_assigning_data(backend, shard):
-    model, optimizer = wrapped_sgd(
-        Dot([1.0, 1.0]), "fp32", {"name": backend, "shard": shard}, 0.25, clip=NO_CLIP
-    )
-    model(tensor([1, 1]))
-    for param in model.parameters():
-        param.data = param.data * 2
-    if backend == "fsdp2":
-        with pytest.raises(pw.PolicyError, match="assigned on w.*copy_"):
-            model(tensor([1, 1]))
-        return
-    assert model(tensor([1, 1])).item() == 4
-    step(model, optimizer, tensor([1, 1]))
-    assert pw.full_state_dict(model)["w"].tolist() == [1.75, 1.75]
-    if backend == "fsdp1":
-        param.data = tensor([1, 1])
-        with pytest.raises(pw.PolicyError, match="load_state_dict"):
-            model(tensor([1, 1]))
-
-
-class Quantiser(nn.Module):
-    def __init__(self, move, starts_at):
-        super().__init__()
-        self.project, self.codebook = nn.Linear(2, 2), nn.Parameter(torch.zeros(4, 2), requires_grad=False)
-        self.move, self.waits = move, starts_at
-
-    def forward(self, x):
-        self.waits -= 1
-        if self.waits < 0:
-            with torch.no_grad():
-                MOVES[self.move](self.codebook)
-        return (self.project(x) - self.codebook).square().mean()
-
-
-MOVES = {
-    "in place": lambda weight: weight.mul_(0.5).add_(0.5),
-    "on data": lambda weight: weight.data.mul_(0.5).add_(0.5),
-    "assigned": lambda weight: setattr(weight, "data", weight.data * 0.5 + 0.5),
-}
-
-
-@on_ranks(change=[("in place", 0), ("in place", 2), ("on data", 0), ("assigned", 2)])
-def test_a_weight_that_forward_changes_is_kept_or_refused(backend, change):
-    model, optimizer = wrapped_sgd(Quantiser(*change), "fp32_master", backend, 0.1)
-    alone = backend == "single"
-    with (
-        pytest.warns(pw.PrecisionWarning, match="codebook")
-        if alone
-        else pytest.raises(pw.PolicyError, match="changed codebook")
-    ):
-        for _ in range(3 + change[1]):
-            step(model, optimizer, torch.ones(4, 2, device=DEVICE))
-    assert pw.full_state_dict(model)["codebook"].unique().tolist() == [0.875 if alone else 0]
-
-
-class Sharer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear = nn.Linear(3, 3)
-
-    def forward(self, x, shared, seen):
-        shared[len(shared)] = self.linear(x + sum(shared.values()))
-        seen.append(x)
-        return x.tanh(), shared
-
-
-class Sharers(nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.first, self.blocks = nn.Linear(3, 3), nn.ModuleList(Sharer() for _ in range(3))
-
-    def forward(self, x, shared):
-        x, handed_on, seen = self.first(x), shared, []
-        for block in self.blocks:
-            x, handed_on = block(x, handed_on, seen=seen)
-        return sum(value.float().square().sum() for value in shared.values()) + x.sum(), len(seen)
-
-
-@on_ranks(kind=["defaultdict", "UserDict", "OrderedDict"], kept=[[], ["blocks.1"]])
-def test_what_blocks_write_into_a_shared_mapping_is_seen(backend, kind, kept):
-    kind = getattr(collections, kind)
-    plain, shared = Sharers().to(DEVICE), kind()
-    model = pw.wrap_model(Sharers(), pw.load_policy("fp32_master", keep_fp32={"names": kept}), backend)
-    loss, count = model(batch(0), shared)
-    loss.backward()
-    plain(batch(0), kind())[0].backward()
-    assert len(shared) == 3 and (kept or count == 3)
-    assert distance(pw.full_grads(model), {name: p.grad.cpu() for name, p in plain.named_parameters()}) < 0.02
-
-
 @on_ranks(*SHARDED)
 def test_a_part_of_a_block_that_the_root_calls_is_refused(backend):
     original = Coder()
@@ -466,24 +210,8 @@ def test_a_mesh_with_a_model_parallel_dimension_is_refused(backend):
         pw.wrap_model(Coder(), "fp32", backend, mesh=mesh)
 
 
-@on_ranks("single", "fsdp2")
-def test_reloading_weights_biases_no_update(backend, tmp_path):
-    def train(model, optimizer, rounds):
-        for _ in range(rounds):
-            model.load_state_dict(model.state_dict())
-            step(model, optimizer, torch.ones(4096, device=DEVICE))
-        return pw.full_state_dict(model)
-
-    def build():  # each update is a sixteenth of a bf16 step
-        return wrapped_sgd(Dot(torch.full((4096,), 1.5)), "bf16_master24", backend, 2**-11, clip=NO_CLIP)
-
-    with eager():
-        first, second = build(), build()
-        train(*first, 32)
-        pw.save_checkpoint(tmp_path / "saved", *first)
-        pw.load_checkpoint(tmp_path / "saved", *second)
-        weights = train(*first, 32)
-        assert_identical(train(*second, 32), weights)
-    moved = 1.5 - weights["w"].float()
-    assert moved.mean().item() == pytest.approx(64 * 2**-11, rel=0.05)
-    assert (moved == 0).float().mean() < 0.05
+@on_ranks(*SHARDED)
+def test_a_backward_to_named_shards_is_refused(backend):
+    model, optimizer = wrapped_sgd(Coder(), "fp32", backend)
+    with pytest.raises(pw.PolicyError, match="Leave inputs out"):
+        optimizer.backward(model(batch()).sum(), inputs=list(model.parameters()))

@@ -87,5 +87,5 @@ def _pairs(parts: Parts, optimizers: list[WrappedOptimizer]) -> list[tuple[str, 
         (f"{prefix}optimizer-{index}", part, optimizer)
         for prefix, part in parts.items()
         for index, optimizer in enumerate(optimizers)
-        if not set(optimizer.held()).isdisjoint(runtime_of(part).shards())
+        if not set(optimizer._held()).isdisjoint(runtime_of(part).shards())
     ]
