@@ -94,7 +94,8 @@ def _load(job: Job, name: str, description: Any) -> tuple[Any, Path | None]:
     if folder is not None and not getattr(description, "quantization_config", None):
         with contextlib.suppress(PolicyError):  # if the files are at fault, from_pretrained will say so
             stored = find_stored(folder, model)
-    if all(key in stored for key, _ in model.named_parameters()):
+    first_names = dict(model.named_parameters()) | dict(model.named_buffers())
+    if all(key in stored for key in model.state_dict() if key in first_names):
         with contextlib.suppress(OSError):  # many models have none
             model.generation_config = GenerationConfig.from_pretrained(name)
         return model, folder

@@ -39,6 +39,8 @@ def start_ranks(recipe: Recipe, config: Config) -> None:
                 process.kill()
     if not endings.empty():
         raise endings.get()
+    if stop.mine:
+        raise Stopped(stop.mine, " when the run had finished.", finished=True)
 
 
 def _wait_for(ranks: mp.ProcessContext, stop: StopRequests) -> None:

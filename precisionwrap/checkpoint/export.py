@@ -121,9 +121,7 @@ class _Rounded:
         if target is not None:
             protected = set(layout.protected.get(fields.dtype_name(target), ()))
             for name, spec in self._specs.items():
-                if (
-                    spec.dtype.is_floating_point and spec.dtype.itemsize > 1
-                ):  # Others are counts or quantised.
+                if spec.is_castable:
                     self._dtypes[name] = torch.float32 if name in protected else target
         self._overflows: set[str] = set()
         self.lost = LostMovement(origins)
@@ -134,9 +132,9 @@ class _Rounded:
 
     def commonest_dtype(self) -> torch.dtype:
         sizes = Counter({torch.float32: 0})
-        for name, dtype in self._dtypes.items():
-            if dtype.is_floating_point and dtype.itemsize > 1:
-                sizes[dtype] += self._specs[name].shape.numel()
+        for name, spec in self._specs.items():
+            if spec.is_castable:
+                sizes[self._dtypes[name]] += spec.shape.numel()
         return sizes.most_common(1)[0][0]
 
     def read(self, name: str, start: int, stop: int) -> Tensor:

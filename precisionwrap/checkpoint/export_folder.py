@@ -17,6 +17,9 @@ from precisionwrap.checkpoint.sources import Spec
 from precisionwrap.errors import CheckpointError
 from precisionwrap.shards.files import DTYPES
 
+# A model's one file, one of its parts, or their index. The first group is the name that they share.
+_WEIGHTS = re.compile(r"(\w+)(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
 
 class ExportFolder:
     """All ranks make the same calls, and rank 0 alone touches the disk.
@@ -34,9 +37,9 @@ class ExportFolder:
         """Add to the end of a file, which is new on the first call."""
         if not self._writes or self._failure:
             return
-        block: Any = (
-            content if isinstance(content, bytes) else content.contiguous().cpu().view(torch.uint8).numpy()
-        )
+        block: Any = content
+        if isinstance(content, Tensor):
+            block = content.contiguous().cpu().view(torch.uint8).numpy()
         try:
             if name not in self._staged:
                 self._begin(name)
@@ -84,9 +87,6 @@ class ExportFolder:
             for file in folder.iterdir():
                 if (match := _WEIGHTS.fullmatch(file.name)) and match[1] == stem and file not in written:
                     yield file
-
-
-_WEIGHTS = re.compile(r"(\w+)(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
 def split_file(

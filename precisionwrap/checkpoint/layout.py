@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from precisionwrap.base import modules
 from precisionwrap.checkpoint.skeleton import skeleton
-from precisionwrap.checkpoint.sources import LiveSource
+from precisionwrap.checkpoint.sources import LiveSource, spec_of
 from precisionwrap.errors import CheckpointError
 from precisionwrap.libraries import diffusers, peft, transformers_files
 from precisionwrap.plan.plan import TensorPlan
@@ -55,24 +55,28 @@ def saved_layout(manifest: dict[str, Any], computed: dict[str, Tensor]) -> Layou
     plain = manifest["export"]
     if "error" in plain:
         raise CheckpointError(plain["error"])
-    if manifest["format"] == 1:  # It has one file, and for each tensor the keys that hold it as it is.
-        tensors = {
-            key: Arrangement(tuple(manifest["tensors"][name]["shape"]), name)
-            for name, keys in plain["keys"].items()
-            for key in keys
-        }
-        library: Library = "transformers" if "config.json" in plain["texts"] else "torch"
-        return Layout(
-            "peft" if peft.CONFIG_FILE in plain["texts"] else library,
-            {plain["file"]: tensors},
-            plain["texts"],
-            {},
-        )
+    if manifest["format"] == 1:
+        return _format_1_layout(plain, manifest["tensors"])
     weights = {
         file: {key: Arrangement.from_plain(arrangement) for key, arrangement in tensors.items()}
         for file, tensors in plain["weights"].items()
     }
     return Layout(plain["library"], weights, plain["texts"], plain["protected"], computed)
+
+
+def _format_1_layout(plain: dict[str, Any], index: dict[str, Any]) -> Layout:
+    """It has one file, and for each tensor the keys that hold it as it is."""
+    tensors = {
+        key: Arrangement(tuple(index[name]["shape"]), name)
+        for name, keys in plain["keys"].items()
+        for key in keys
+    }
+    library: Library = "torch"
+    if peft.CONFIG_FILE in plain["texts"]:
+        library = "peft"
+    elif "config.json" in plain["texts"]:
+        library = "transformers"
+    return Layout(library, {plain["file"]: tensors}, plain["texts"], protected={})
 
 
 @torch.no_grad()
@@ -114,16 +118,15 @@ def _kind(name: str) -> str:
 
 
 def _trace(runtime: Runtime, whole: dict[str, Tensor]) -> Layout:
+    """Run the library's saving code on the tensors in `whole`, and on stand-ins for the others."""
     tracer, tensors = Tracer(), {}
     for plan in runtime.plan.tensors:
         if plan.name in whole:
             tensors[plan] = whole[plan.name]
         elif plan.saved_names:
-            tensors[plan] = tracer.stand_in(
-                plan.name, plan.get().shape if plan.is_buffer else plan.shape, plan.storage
-            )
-    model = skeleton(runtime.model, tensors)
-    library = _library_of(model)
+            tensors[plan] = tracer.stand_in(plan.name, *spec_of(plan))
+    library = _library_of(modules.unwrapped(runtime.model))
+    model = runtime.model if library == "torch" else skeleton(runtime.model, tensors)
     layout = Layout(library, {}, _texts(library, model), _protected(library, model, list(tensors)))
 
     with tracer:
@@ -143,14 +146,10 @@ def _protect_computed(layout: Layout, runtime: Runtime, whole: dict[str, Tensor]
     """What is computed from a protected tensor is protected too. Narrow the others, and see what stays fp32."""
     for names in layout.protected.values():
         if whole.keys() & set(names):
-            narrow = {
-                name: value.float() if name in names else value.bfloat16() for name, value in whole.items()
-            }
-            names += [
-                name
-                for name, value in _trace(runtime, narrow).computed.items()
-                if value.dtype == torch.float32
-            ]
+            narrow = {name: whole[name].bfloat16() for name in whole if name not in names}
+            wide = {name: whole[name].float() for name in whole if name in names}
+            computed = _trace(runtime, narrow | wide).computed
+            names += [name for name in computed if computed[name].dtype == torch.float32]
 
 
 def _library_of(model: nn.Module) -> Library:

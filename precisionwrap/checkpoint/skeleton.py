@@ -33,9 +33,8 @@ def _copy_tree(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Modu
     vars(copy).update(vars(module))
     vars(copy).pop("forward", None)
     vars(copy).update(vars(nn.Module()), training=False)  # empty members and hooks
-    for name, param in dict.items(torch_private.parameters_of(module)):
-        if param is None:  # such as a layer's absent bias
-            copy.register_parameter(name, None)
+    # Parameters are `None` until `skeleton` fills them. Buffers that no file holds stay the model's own.
+    torch_private.parameters_of(copy).update(dict.fromkeys(torch_private.parameters_of(module)))
     for name, buffer in torch_private.buffers_of(module).items():
         copy.register_buffer(name, buffer, persistent=torch_private.is_persistent(module, name))
     for name, child in torch_private.children_of(module).items():

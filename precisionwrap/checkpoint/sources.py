@@ -1,6 +1,5 @@
 """Where an export's values come from: a live model's shards, or a checkpoint."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -9,15 +8,25 @@ from torch import Tensor
 
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some
+from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 from precisionwrap.shards.values import full_precision
 
 
-@dataclass(frozen=True)
-class Spec:
+class Spec(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
+
+    @property
+    def is_castable(self) -> bool:
+        """Whether an export's dtype applies to it. It does not to integers and quantised floats."""
+        return self.dtype.is_floating_point and self.dtype.itemsize > 1
+
+
+def spec_of(plan: TensorPlan) -> Spec:
+    # A buffer may have been replaced by one of another shape.
+    return Spec(plan.get().shape if plan.is_buffer else plan.shape, plan.storage)
 
 
 class Values(NamedTuple):
@@ -47,11 +56,7 @@ class LiveSource:
     def specs(self, names: list[str]) -> dict[str, Spec]:
         plans = [self._plans[name] for name in names]
         _refuse_absent([plan.name for plan in plans if plan.opaque], "are quantised tensor subclasses")
-        # A buffer may have been replaced by one of another shape.
-        return {
-            plan.name: Spec(plan.get().shape if plan.is_buffer else plan.shape, plan.storage)
-            for plan in plans
-        }
+        return {plan.name: spec_of(plan) for plan in plans}
 
     def read(self, name: str, start: int, stop: int) -> Values:
         shard = self._shards.get(name)

@@ -26,6 +26,7 @@ DTYPES = {
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8,
     "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
+_COMPARED = 1 << 16  # elements at each end of two tensors that should be equal
 
 
 @dataclass(frozen=True)
@@ -80,14 +81,20 @@ def find_stored(path: str | os.PathLike[str], model: nn.Module) -> dict[str, Sto
     found = {}
     for tensor, slots in tensors:
         name = next(iter(slots))
-        stored = next((by_name[alias] for alias in slots if alias in by_name), None)
-        if stored is None:
+        copies = [by_name[alias] for alias in slots if alias in by_name]
+        if not copies:
             continue
+        stored = copies[0]
+        file = next(iter(stored.entries.values())).file
         if stored.shape != tuple(tensor.shape):
-            file = next(iter(stored.entries.values())).file
             raise PolicyError(
                 f"{name} has shape {list(tensor.shape)}, but {file} holds {list(stored.shape)}. "
                 "Build the model from the config that belongs to these weights."
+            )
+        if not all(_look_equal(stored, other) for other in copies[1:]):
+            raise PolicyError(
+                f"{some(slots)} are one tied tensor, but {file} holds different values for them. "
+                "Build the model without the tie, as with tie_word_embeddings=False."
             )
         found[name] = stored
     if not found:
@@ -96,6 +103,16 @@ def find_stored(path: str | os.PathLike[str], model: nn.Module) -> dict[str, Sto
             f"{next(iter(index), None)!r}, and the model {next(iter(own), None)!r}."
         )
     return found
+
+
+def _look_equal(one: Stored, other: Stored) -> bool:
+    """Compare both ends, since every rank would otherwise read the whole of two embeddings."""
+    if one.shape != other.shape:
+        return False
+    numel = one.arrangement.numel
+    count = min(numel, _COMPARED)
+    ends = [(0, count), (numel - count, numel)] if count else []
+    return all(one.read(*end).double().equal(other.read(*end).double()) for end in ends)
 
 
 def _match(index: dict[str, _Entry], own: dict[str, Tensor], model: nn.Module) -> dict[str, Stored]:

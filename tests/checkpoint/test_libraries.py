@@ -1,5 +1,7 @@
 """Exports against what transformers, peft and diffusers write and read. scripts/sweep_exports.py runs them all."""
 
+import copy
+import importlib
 import json
 from unittest import mock
 
@@ -188,6 +190,53 @@ def test_experts_are_read_under_adapters_and_heads(backend, tmp_path):
     for outer, prefix in ((model, "base_model.model.model."), (torch.nn.Sequential(headless), "0.")):
         state = pw.full_state_dict(pw.wrap_model(outer, "fp32", backend, weights=tmp_path))
         assert torch.equal(state[prefix + key], plain.state_dict()[f"model.{key}"])
+
+
+def test_files_that_disagree_with_a_tie_are_refused(tmp_path):
+    def tied():
+        model = tiny_causal_lm("llama")
+        model.lm_head.weight = model.model.embed_tokens.weight
+        return model
+
+    save_file(
+        {key: value.clone() for key, value in tied().state_dict().items()}, tmp_path / "same.safetensors"
+    )
+    pw.wrap_model(tied(), "fp32", weights=tmp_path / "same.safetensors")
+    save_file(tiny_causal_lm("llama").state_dict(), tmp_path / "untied.safetensors")
+    with pytest.raises(pw.PolicyError, match="lm_head.weight are one tied tensor"):
+        pw.wrap_model(tied(), "fp32", weights=tmp_path / "untied.safetensors")
+
+
+def test_remote_code_goes_with_the_model(tmp_path, monkeypatch):
+    (tmp_path / "modeling_mine.py").write_text(REMOTE_CODE)
+    monkeypatch.syspath_prepend(tmp_path)
+    code = importlib.import_module("modeling_mine")
+    code.MyConfig.register_for_auto_class()
+    code.MyModel.register_for_auto_class("AutoModel")
+    model = code.MyModel(code.MyConfig())
+    pw.export(pw.wrap_model(copy.deepcopy(model), "fp32"), tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    for name in ("ours", "theirs"):
+        assert (tmp_path / name / "modeling_mine.py").read_text() == REMOTE_CODE
+        (tmp_path / name / "modeling_mine.py").unlink()
+    assert_same_files(tmp_path / "ours", tmp_path / "theirs")
+
+
+REMOTE_CODE = """
+import torch
+import transformers
+
+class MyConfig(transformers.PreTrainedConfig):
+    model_type = "mine"
+
+class MyModel(transformers.PreTrainedModel):
+    config_class = MyConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layer = torch.nn.Linear(2, 2)
+        self.post_init()
+"""
 
 
 def test_torchs_wrappers_leave_no_trace(tmp_path):

@@ -14,6 +14,7 @@ from recipes.tokenizer import byte_tokenizer
 from tests.architectures import tiny_config
 from tests.exports import contents
 from tests.recipes.conftest import save_model, write_pairs
+from tests.recipes.reference import HELD_OUT, mean_loss
 from tests.recipes.runs import run
 
 LORA = "lora_finetune"
@@ -62,6 +63,15 @@ def test_a_multimodal_model_keeps_its_published_names_and_its_processor(tmp_path
     assert done.weights.keys() == load_file(folder / "model.safetensors").keys()
     assert contents(done.folder / "model").keys() - {"chat_template.jinja"} == contents(folder).keys()
     assert transformers.SiglipImageProcessorPil.from_pretrained(done.folder / "model").size.height == 24
+
+
+def test_adapters_on_a_mixture_of_experts_that_is_read_empty(tmp_path, base):
+    experts = save_model(tmp_path / "mixtral", "mixtral", num_local_experts=2)
+    done = run(tmp_path / "out", f"{base} model.name={experts} policy=fp32 max_steps=3 lora.merge=true", LORA)
+    merged = AutoModelForCausalLM.from_pretrained(done.folder / "merged")
+    loss = mean_loss(merged, AutoTokenizer.from_pretrained(done.folder / "merged"), HELD_OUT).item()
+    assert loss == pytest.approx(done.summary["held_out_loss_after"], abs=1e-5)
+    assert loss < done.summary["held_out_loss_before"] - 0.01
 
 
 @pytest.mark.parametrize("targets", ["[lm_head]", "[embed_tokens,q_proj]"])
