@@ -179,6 +179,7 @@ def compare_speeds(sides: dict[str, tuple], job: list[str], args: argparse.Names
         for name in names[first:] + names[:first]:
             side, *overrides = sides[name]
             speeds[name].append(run(side, *job, f"max_steps={args.steps}", *overrides).tokens_per_second)
+            print(f"Round {number + 1}, {name}: {speeds[name][-1]:,.1f} tokens a second", file=sys.stderr)
     print(f"| run | tokens a second | against {names[0]}, in each round |\n|---|---|---|")
     for name in names:
         ratios = ", ".join(f"{a / b:.2f}" for a, b in zip(speeds[name], speeds[names[0]], strict=True))
@@ -205,17 +206,19 @@ def short(job: list[str], args: argparse.Namespace) -> None:
 
 
 def memory(job: list[str], args: argparse.Namespace) -> None:
-    print("| activations | Trainer, GiB | SFTTrainer | bf16_autocast | fp32_master |\n|---|---|---|---|---|")
     with long_rows(args.data, 2048) as rows:
+
+        def peak(side, policy: str, activations: str) -> float:
+            overrides = [*job, *rows, "max_steps=3", f"policy={policy}", f"activations={activations}"]
+            return run(side, *overrides, start="spawn").peak_gib
+
+        print("| activations | Trainer, GiB | bf16_autocast | fp32_master |\n|---|---|---|---|")
+        peers = {each: peak(trainer, "bf16_autocast", each) for each in ("keep", "recompute")}
         for activations in ("keep", "selective", "recompute"):
-            common = [*job, *rows, "max_steps=2", f"activations={activations}"]
-            sides = [(ours, "bf16_autocast"), (ours, "fp32_master")]
-            cells = ["", ""]
-            if activations != "selective":  # neither peer has anything like it
-                sides, cells = [(trainer, "bf16_autocast"), (sft_trainer, "bf16_autocast"), *sides], []
-            for side, policy in sides:
-                cells.append(f"{run(side, *common, f'policy={policy}', start='spawn').peak_gib:.2f}")
-            print(f"| {activations} | {' | '.join(cells)} |", flush=True)
+            peer = peers.get(activations, peers["keep"])  # Trainer has nothing like `selective`
+            peaks = [peak(ours, policy, activations) for policy in ("bf16_autocast", "fp32_master")]
+            cells = " | ".join(f"{each:.2f} ({1 - each / peer:.0%} less)" for each in peaks)
+            print(f"| {activations} | {peer:.2f} | {cells} |", flush=True)
 
 
 def curves(job: list[str], args: argparse.Namespace) -> None:
