@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError
 from precisionwrap.runtime import entry, state
-from precisionwrap.runtime.runtime import ATTRIBUTE, Runtime
+from precisionwrap.runtime.runtime import ATTRIBUTE, Runtime, runtime_of
 
 
 class WrappedModel(nn.Module):
@@ -138,3 +138,22 @@ def _names(slots: Mapping[str, object], recurse: bool, remove_duplicate: bool) -
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
     raise PolicyError("This rank holds only shards of the model. Call export(model, path) on every rank.")
+
+
+def keep_shards_out_of_state_dicts(wrapped: WrappedModel) -> None:
+    """Give the user's own object the wrapped model's state dict, and refuse one to each of its submodules.
+
+    Theirs would hold this rank's shards, and saving that would lose the rest of the model without a word.
+    """
+    runtime = runtime_of(wrapped)
+    vars(runtime.model).update(state_dict=wrapped.state_dict, load_state_dict=wrapped.load_state_dict)
+    for module, shards in runtime.outside.weights.items():
+        if any(shard.plan.whole is None for shard in shards):
+            module.register_state_dict_pre_hook(_refuse_state_dict)
+
+
+def _refuse_state_dict(*args: Any, **kwargs: Any) -> NoReturn:
+    raise PolicyError(
+        "This rank holds only shards of this part of the model. Call state_dict() of the whole model on every "
+        "rank, or save the whole model and load it again."
+    )

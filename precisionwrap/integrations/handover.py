@@ -15,8 +15,10 @@ from precisionwrap.base import modules
 from precisionwrap.base.world import World
 from precisionwrap.errors import CheckpointError, PolicyError, warn
 from precisionwrap.optim.optimizer import WrappedOptimizer
-from precisionwrap.policy import Policy
-from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.policy import BackendConfig, Policy
+from precisionwrap.runtime.runtime import Runtime, runtime_of
+from precisionwrap.wrap import wrap_model
+from precisionwrap.wrapped import WrappedModel, keep_shards_out_of_state_dicts
 
 
 def require_version(package: str, supported: str, owner: type, methods: Iterable[str]) -> None:
@@ -112,6 +114,14 @@ def _swap(groups: list[dict[str, Any]], replacements: dict[Any, Any]) -> None:
         group["params"] = [
             replacements.get(key, member) for key, member in zip(keys, group["params"], strict=True)
         ]
+
+
+def wrap_in_place(model: nn.Module, policy: Policy, backend: BackendConfig, **options: Any) -> WrappedModel:
+    """`wrap_model`, for a user who will go on holding only the original object."""
+    wrapped = wrap_model(model, policy, backend, **options)
+    if runtime_of(model).backend.is_sharded:
+        keep_shards_out_of_state_dicts(wrapped)
+    return wrapped
 
 
 def warn_of_flat_parameters(runtime: Runtime, builder: str) -> None:

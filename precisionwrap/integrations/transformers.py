@@ -22,10 +22,11 @@ from precisionwrap.optim.clip import clip_grad_norm_
 from precisionwrap.policy import BackendConfig, Clip, Policy
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
 from precisionwrap.runtime.runtime import is_wrapped, runtime_of
-from precisionwrap.wrap import wrap_model
 
 SUPPORTED = ">=5.27,<6"
 STATE_FOLDER = "precisionwrap"  # inside each checkpoint-N, in place of optimizer.pt
+WEIGHTS_FOLDER = "precisionwrap-weights"  # under save_only_model, if the best model is to be loaded again
+_NEEDS_WHOLE_WEIGHTS = ("save_pretrained", "push_to_hub", "merge_and_unload", "merge_adapter")
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,8 @@ def _refuse_other_owners(trainer: Any) -> None:
     args = trainer.args
     if isinstance(trainer, PolicyTrainer) or is_wrapped(trainer.model):
         raise PolicyError(
-            "The trainer, or its model, is under a policy already. Give the trainer the plain model, and call "
-            "wrap_trainer once."
+            "The trainer, or its model, is under a policy already. Call wrap_trainer once, on a trainer with a "
+            "plain model. To go on with a model from another trainer, call save_model there and load it again."
         )
     parallelism = trainer.accelerator.parallelism_config
     conflicts = {
@@ -148,10 +149,12 @@ class PolicyTrainer(Trainer):
         remove_autocast(model)
         handover.restore_narrow_weights(model, policy, choice.world)
         with handover.following_parameters(model, [] if self.optimizer is None else [self.optimizer]):
-            wrap_model(model, policy, choice.backend, mesh=choice.mesh)
+            handover.wrap_in_place(model, policy, choice.backend, mesh=choice.mesh)
         trl.wrap_reference(self, policy, choice.backend, choice.mesh)
         if runtime_of(model).backend.is_sharded:
-            model.save_pretrained = model.push_to_hub = _refuse_to_save
+            for name in _NEEDS_WHOLE_WEIGHTS:
+                if hasattr(model, name):
+                    setattr(model, name, _refuse_on_shards)
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._policy_wrap(for_training=True)
@@ -198,7 +201,7 @@ class PolicyTrainer(Trainer):
             and self.args.load_best_model_at_end
         ):
             save_checkpoint(
-                Path(output_dir or self.args.output_dir) / STATE_FOLDER, self.model, trainable_only=True
+                Path(output_dir or self.args.output_dir) / WEIGHTS_FOLDER, self.model, trainable_only=True
             )
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -210,7 +213,7 @@ class PolicyTrainer(Trainer):
     # Loading
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if (Path(resume_from_checkpoint) / STATE_FOLDER).exists():
+        if _our_folder(Path(resume_from_checkpoint)) is not None:
             return  # the weights come with the optimizer's state, once the model is wrapped
         if is_wrapped(self.model):
             raise CheckpointError(
@@ -224,43 +227,43 @@ class PolicyTrainer(Trainer):
             return
         folder = Path(checkpoint)
         if (folder / STATE_FOLDER).exists():
-            self._policy_resume(folder)
+            extra = load_checkpoint(folder / STATE_FOLDER, self.model, self.optimizer)
+            self.lr_scheduler.load_state_dict(extra["scheduler"])
+        elif (folder / WEIGHTS_FOLDER).exists():
+            load_checkpoint(folder / WEIGHTS_FOLDER, self.model)
         elif (folder / OPTIMIZER_NAME).exists():  # from a run without a policy
             state = torch.load(folder / OPTIMIZER_NAME, map_location="cpu", weights_only=True)
             handover.load_unwrapped_state(self.optimizer, state, runtime_of(self.model))
             self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))
-        elif not _holds_only_the_model(folder):
+        elif any(
+            folder.glob("rng_state*.pth")
+        ):  # save_only_model writes none, and resumes with a new optimizer
             raise CheckpointError(
                 f"{folder} has lost its {STATE_FOLDER} folder, which holds the optimizer's state. Copy the whole "
                 "checkpoint, or load only its weights with from_pretrained."
             )
 
-    def _policy_resume(self, folder: Path) -> None:
-        if not _holds_only_the_model(folder):
-            extra = load_checkpoint(folder / STATE_FOLDER, self.model, self.optimizer)
-            self.lr_scheduler.load_state_dict(extra["scheduler"])
-        else:
-            load_checkpoint(folder / STATE_FOLDER, self.model)
-
     def _load_scaler(self, checkpoint: str | None) -> None:
         """The policy's loss scale is part of the optimizer's state."""
 
     def _load_best_model(self) -> None:
-        folder = Path(self.state.best_model_checkpoint) / STATE_FOLDER
-        if not folder.exists():
+        best = Path(self.state.best_model_checkpoint)
+        if (folder := _our_folder(best)) is None:
             raise CheckpointError(
-                f"The best checkpoint, {folder.parent}, was saved without a policy, so it cannot be loaded into "
+                f"The best checkpoint, {best}, was saved without a policy, so it cannot be loaded into "
                 "the wrapped model. Training is complete: load that folder with from_pretrained."
             )
         load_checkpoint(folder, self.model)
 
 
-def _holds_only_the_model(checkpoint: Path) -> bool:
-    """Whether it was saved under `save_only_model`. Trainer resumes from such a one with a new optimizer."""
-    return not any(checkpoint.glob("rng_state*.pth"))
+def _our_folder(checkpoint: Path) -> Path | None:
+    return next(
+        (checkpoint / name for name in (STATE_FOLDER, WEIGHTS_FOLDER) if (checkpoint / name).exists()), None
+    )
 
 
-def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+def _refuse_on_shards(*args: Any, **kwargs: Any) -> NoReturn:
     raise PolicyError(
-        "This rank holds only shards of the model. Call trainer.save_model(path) on every rank."
+        "This rank holds only shards of the model. Call trainer.save_model(path) on every rank. "
+        "To merge adapters, load that folder with peft."
     )

@@ -106,3 +106,22 @@ def test_a_step_gets_fp32_outputs_and_limits_that_disagree_are_refused(tmp_path)
         pw.PolicyError, match="gradient_clip_val is 0.3, but the policy's clip.max_norm is 2.0"
     ):
         fit("Regressor", tmp_path, pw.Policy(clip={"max_norm": 2.0}), gradient_clip_val=0.3)
+
+
+@on_ranks("fsdp1", "fsdp2")
+def test_what_shards_cannot_do_is_refused_at_the_start(backend, tmp_path):
+    from lightning.pytorch import callbacks
+
+    for callback, message in [
+        (callbacks.StochasticWeightAveraging(0.1), 'backend="ddp"'),
+        (callbacks.BackboneFinetuning(), "unfreezes weights"),
+    ]:
+        module, trainer = helpers().Regressor(), helpers().trainer(tmp_path, "fp32", backend)
+        module.backbone = module.net.first
+        trainer.callbacks.append(callback)
+        with pytest.raises(pw.PolicyError, match=message):
+            trainer.fit(module, helpers().loader(0))
+    module, trainer = fit("Regressor", tmp_path, "fp32", backend, limit_train_batches=1)
+    assert_identical(module.state_dict(), pw.full_state_dict(module))
+    with pytest.raises(pw.PolicyError, match=r"Rank 0 has \[2\] prediction batches and rank 1 has \[1\]"):
+        trainer.predict(module, torch.utils.data.DataLoader(torch.ones(9, 4), batch_size=4))

@@ -121,6 +121,9 @@ def test_checkpoints_rotate_load_with_from_pretrained_and_give_the_best_model(
     if backend in SHARDED:
         with pytest.raises(pw.PolicyError, match="trainer.save_model"):
             trainer.model.save_pretrained(tmp_path / "shards")
+        assert_identical(trainer.model.state_dict(), saved[2])
+        with pytest.raises(pw.PolicyError, match="only shards"):
+            (trainer.model.model.state_dict if kind == "plain" else trainer.model.merge_and_unload)()
 
 
 @on_ranks(*GROUPS, name=["AdamW", "Adagrad"])
@@ -260,6 +263,16 @@ def test_a_checkpoint_from_a_run_without_a_policy_resumes(backend, tmp_path):
     with pytest.raises(pw.CheckpointError, match="saved without a policy"):
         run("plain", tmp_path / "on", "fp32", "fsdp2", tmp_path / "checkpoint-2", **options)
     if rank() == 0:
+        for file in (tmp_path / "on" / "checkpoint-4").glob("rng_state*"):
+            file.rename(file.with_name(f"old_{file.name}"))
+    dist.barrier()
+    resumed, _ = run(
+        "plain", tmp_path / "more", "fp32", backend, tmp_path / "on" / "checkpoint-4", max_steps=5
+    )
+    assert {int(state["step"]) for state in resumed.optimizer.state.values()} == {5}
+    if rank() == 0:
+        for file in (tmp_path / "on" / "checkpoint-4").glob("old_*"):
+            file.rename(file.with_name(file.name.removeprefix("old_")))
         shutil.rmtree(tmp_path / "on" / "checkpoint-4" / "precisionwrap")
     dist.barrier()
     with pytest.raises(pw.CheckpointError, match="lost its precisionwrap folder"):

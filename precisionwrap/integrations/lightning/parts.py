@@ -17,10 +17,10 @@ from torch import nn
 
 from precisionwrap.base import modules, torch_private
 from precisionwrap.errors import PolicyError, some
+from precisionwrap.integrations.handover import wrap_in_place
 from precisionwrap.plan.plan import make_plan
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.runtime.casting import cast_floats
-from precisionwrap.wrap import wrap_model
 from precisionwrap.wrapped import WrappedModel
 
 Parts = dict[str, WrappedModel]  # by the prefix of their names in the module's state dict
@@ -29,12 +29,12 @@ STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 def wrap_parts(module: Any, policy: Policy, backend: BackendConfig) -> Parts:
     if module.automatic_optimization:
-        return {"": wrap_model(module, policy, backend, methods=STEPS)}
+        return {"": wrap_in_place(module, policy, backend, methods=STEPS)}
     make_plan(module, policy, backend)  # refuses a pattern that matches nothing in the whole module
     parts = {name: part for name, part in _submodules(module) if modules.size(part)}
     _require_one_part_for_each_weight(module, parts)
     return {
-        f"{name}.": wrap_model(part, *_settings_for(name, part, policy, backend))
+        f"{name}.": wrap_in_place(part, *_settings_for(name, part, policy, backend))
         for name, part in parts.items()
     }
 

@@ -17,7 +17,7 @@ from precisionwrap.base import torch_private
 from precisionwrap.base.world import connect
 from precisionwrap.errors import PolicyError
 from precisionwrap.integrations import handover
-from precisionwrap.integrations.lightning import checkpoints
+from precisionwrap.integrations.lightning import checkpoints, checks
 from precisionwrap.integrations.lightning.parts import Parts, StepOutputs, wrap_parts
 from precisionwrap.optim.clip import clip_by_norm, clip_by_value
 from precisionwrap.optim.optimizer import WrappedOptimizer, wrap_optimizer
@@ -84,6 +84,8 @@ class PolicyStrategy(DDPStrategy):
             trainer._accelerator_connector.use_distributed_sampler = False
         fitting = trainer.state.fn == TrainerFn.FITTING
         policy = _agree_on_clipping(self._policy, trainer)
+        if fitting:
+            checks.check_callbacks(trainer, policy, load_backend(self._backend, self.world_size))
         if self._wrapping is None and self._layer_sync:
             self._layer_sync.apply(self.lightning_module)
         if fitting:
@@ -139,6 +141,23 @@ class PolicyStrategy(DDPStrategy):
         self.checkpoint_io.teardown()
 
     # Training
+
+    def on_train_start(self) -> None:
+        self._require_equal_batches("training", self.lightning_module.trainer.num_training_batches)
+
+    def on_validation_start(self) -> None:
+        self._require_equal_batches("validation", self.lightning_module.trainer.num_val_batches)
+
+    def on_test_start(self) -> None:
+        self._require_equal_batches("test", self.lightning_module.trainer.num_test_batches)
+
+    def on_predict_start(self) -> None:
+        self._require_equal_batches("prediction", self.lightning_module.trainer.num_predict_batches)
+
+    def _require_equal_batches(self, stage: str, counts: object) -> None:
+        backend = self._runtimes[0].backend
+        if backend.is_sharded:
+            checks.require_equal_batches(counts, stage, backend.world, backend.config)
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
