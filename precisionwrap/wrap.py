@@ -24,7 +24,7 @@ from precisionwrap.runtime.entry import check_methods, install_entries
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.files import find_stored
 from precisionwrap.shards.loader import Loader, Weights
-from precisionwrap.wrapped import WrappedModel, keep_shards_out_of_state_dicts
+from precisionwrap.wrapped import WrappedModel, guard_original
 
 
 def wrap_model(
@@ -91,7 +91,7 @@ def wrap_model(
         forbid_outer_ddp(model)
     wrapped = WrappedModel(runtime)
     if not wrapper.keeps_shapes and wrapper.shard_count > 1:  # a flat piece does not say that it is one
-        keep_shards_out_of_state_dicts(wrapped)
+        guard_original(wrapped)
     return wrapped
 
 

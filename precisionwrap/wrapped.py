@@ -140,13 +140,21 @@ def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
     raise PolicyError("This rank holds only shards of the model. Call export(model, path) on every rank.")
 
 
-def keep_shards_out_of_state_dicts(wrapped: WrappedModel) -> None:
-    """Give the user's own object the wrapped model's state dict, and refuse one to each of its submodules.
+def guard_original(wrapped: WrappedModel) -> None:
+    """Have the user's own object treat state dicts and moves as the wrapped model does.
 
-    Theirs would hold this rank's shards, and saving that would lose the rest of the model without a word.
+    Its own state dict, or a submodule's, would hold this rank's shards, and saving that would lose the rest of
+    the model without a word.
     """
     runtime = runtime_of(wrapped)
-    vars(runtime.model).update(state_dict=wrapped.state_dict, load_state_dict=wrapped.load_state_dict)
+
+    def apply(fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        wrapped._apply(fn)  # `to(device)` does nothing, and any real move is an error
+        return runtime.model
+
+    vars(runtime.model).update(
+        state_dict=wrapped.state_dict, load_state_dict=wrapped.load_state_dict, _apply=apply
+    )
     for module, shards in runtime.outside.weights.items():
         if any(shard.plan.whole is None for shard in shards):
             module.register_state_dict_pre_hook(_refuse_state_dict)

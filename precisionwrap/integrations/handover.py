@@ -18,7 +18,7 @@ from precisionwrap.optim.optimizer import WrappedOptimizer
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.wrap import wrap_model
-from precisionwrap.wrapped import WrappedModel, keep_shards_out_of_state_dicts
+from precisionwrap.wrapped import WrappedModel, guard_original
 
 
 def require_version(package: str, supported: str, owner: type, methods: Iterable[str]) -> None:
@@ -120,7 +120,7 @@ def wrap_in_place(model: nn.Module, policy: Policy, backend: BackendConfig, **op
     """`wrap_model`, for a user who will go on holding only the original object."""
     wrapped = wrap_model(model, policy, backend, **options)
     if runtime_of(model).backend.is_sharded:
-        keep_shards_out_of_state_dicts(wrapped)
+        guard_original(wrapped)
     return wrapped
 
 

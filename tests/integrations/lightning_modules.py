@@ -49,6 +49,9 @@ class Regressor(Base):
         super().__init__()
         self.net = Net(4, 4)
 
+    def forward(self, x):
+        return self.net(x)
+
     def training_step(self, batch, index):
         return self.note((self.net(batch[0]) - 1).square().mean())
 

@@ -121,7 +121,7 @@ def test_checkpoints_rotate_load_with_from_pretrained_and_give_the_best_model(
     if backend in SHARDED:
         with pytest.raises(pw.PolicyError, match="trainer.save_model"):
             trainer.model.save_pretrained(tmp_path / "shards")
-        assert_identical(trainer.model.state_dict(), saved[2])
+        assert_identical(trainer.model.to(DEVICE).state_dict(), saved[2])
         with pytest.raises(pw.PolicyError, match="only shards"):
             (trainer.model.model.state_dict if kind == "plain" else trainer.model.merge_and_unload)()
 
