@@ -128,6 +128,7 @@ class Fsdp1(ShardedBackend):
         for wrapper in self._flat_units:
             wrapper._handle._training_state = HandleTrainingState.IDLE
             _reshard(wrapper)
+            _restore_gradient(wrapper._handle)
 
     def _show_shards(self) -> None:
         for wrapper in self._flat_units:
@@ -237,6 +238,7 @@ class _Wrapper(FullyShardedDataParallel):
         with outside_inference_mode():
             fsdp._root_pre_forward(self, self, (), {})
             fsdp._pre_forward(self, self._handle, fsdp._pre_forward_unshard, self.module, args, kwargs)
+        _hide_gradient(self._handle)
         if not self._is_root:
             self._backend._after_gather(self._unit)
 
@@ -244,6 +246,7 @@ class _Wrapper(FullyShardedDataParallel):
     def _after(self, output: Any) -> None:
         with outside_inference_mode():
             fsdp._post_forward(self, self._handle, fsdp._post_forward_reshard, self, None, tensors_in(output))
+        _restore_gradient(self._handle)
 
 
 class _FlattenWithoutCopy(TorchFunctionMode):
@@ -256,6 +259,20 @@ class _FlattenWithoutCopy(TorchFunctionMode):
         for piece in pieces:
             piece.untyped_storage().resize_(0)
         return pieces[0].new_empty(sum(piece.numel() for piece in pieces))
+
+
+def _hide_gradient(handle: Any) -> None:
+    """While a flat tensor is gathered, its `.grad` from earlier micro-batches is a shard, and torch.compile
+    fails on the two sizes. So forward moves it to where FSDP1 itself holds it during backward."""
+    if handle and handle.uses_sharded_strategy and not torch_private.in_backward():
+        flat = handle.flat_param
+        if flat.grad is not None:
+            flat._saved_grad_shard, flat.grad = flat.grad, None
+
+
+def _restore_gradient(handle: Any) -> None:
+    if handle and "_saved_grad_shard" in vars(handle.flat_param) and not torch_private.in_backward():
+        handle.flat_param.grad = vars(handle.flat_param).pop("_saved_grad_shard")
 
 
 def _reshard(wrapper: Any) -> None:

@@ -158,6 +158,19 @@ def test_a_compiled_llama(backend, when):
     assert distance(pw.full_grads(model), reference_grads(LLAMA, range(world_size()))) < LLAMA.tolerance
 
 
+@on_ranks("fsdp1")
+def test_compiling_again_between_micro_batches(backend):
+    torch.compiler.reset()
+    plain, model = SMALL.build().to(DEVICE), SMALL.build()
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = torch.compile(block, backend="eager")
+    model = pw.wrap_model(model, "fp32", backend)
+    for rows in (2, 3):
+        for each in (plain, model):
+            each(torch.ones(rows, 5, device=DEVICE), torch.ones(rows, device=DEVICE)).backward()
+    assert distance(pw.full_grads(model), {name: p.grad.cpu() for name, p in plain.named_parameters()}) < 1e-6
+
+
 @on_ranks(*SHARDED)
 def test_lora_with_checkpointing(backend):
     case = MODELS["lora"]
