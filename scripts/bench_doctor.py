@@ -17,14 +17,17 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import precisionwrap as pw
 from precisionwrap.diagnostics.watch.watcher import Watcher
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 # The depth is fixed, so that only the size of the weights changes from row to row.
-LAYERS, TOKENS, WIDTHS = 4, 256, (64, 256, 512)
+LAYERS, TOKENS = 4, 256
+# A width, and a policy or none. Under `bf16_sr` the doctor also measures how the weights are rounded.
+ROWS = ((64, None), (256, None), (512, None), (256, "bf16_sr"))
 
 
-def make_step(width: int) -> tuple[Callable[[], float], int]:
+def make_step(width: int, policy: str | None) -> tuple[Callable[[], float], int]:
     config = LlamaConfig(
         vocab_size=1024,
         hidden_size=width,
@@ -34,21 +37,27 @@ def make_step(width: int) -> tuple[Callable[[], float], int]:
         use_cache=False,
     )
     model = LlamaForCausalLM(config).to(DEVICE)
+    size = model.num_parameters()
+    if policy:
+        model = pw.wrap_model(model, policy)
     # The fastest stock step is the hardest one to add little to.
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    if policy:
+        optimizer = pw.wrap_optimizer(optimizer, model)
     tokens = torch.randint(1024, (2, TOKENS // 2), device=DEVICE)
 
     def step() -> float:
         start = time.perf_counter()
         model(input_ids=tokens, labels=tokens).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if not policy:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         if DEVICE.type != "cpu":
             torch.accelerator.synchronize()
         return time.perf_counter() - start
 
-    return step, model.num_parameters()
+    return step, size
 
 
 def peak_bytes(step: Callable[[], float]) -> int:
@@ -67,8 +76,8 @@ def peak_bytes(step: Callable[[], float]) -> int:
     return peak + python_peak
 
 
-def measure(width: int, steps: int, folder: Path) -> str:
-    step, size = make_step(width)
+def measure(width: int, policy: str | None, steps: int, folder: Path) -> str:
+    step, size = make_step(width, policy)
     watcher, plain, watched = Watcher(folder, 10**6), [], []
     for _ in range(steps + 1):  # in turns, so that a busy machine slows both alike
         plain.append(step())
@@ -82,7 +91,7 @@ def measure(width: int, steps: int, folder: Path) -> str:
     # The first watched step also searches the heap for the model.
     ratio = statistics.median(slow / fast for slow, fast in zip(watched[1:], plain[1:], strict=True))
     return (
-        f"{size:10,}  {statistics.median(plain[1:]) * 1e3:8.0f}  {ratio:13.2f}  {watched[0]:12.1f}  "
+        f"{policy or 'none':8}{size:10,}  {statistics.median(plain[1:]) * 1e3:8.0f}  {ratio:13.2f}  {watched[0]:12.1f}  "
         f"{extra / 1e3:13.0f}  {len(lines[-1]) / 1e3:13.0f}"
     )
 
@@ -93,11 +102,11 @@ def main() -> None:
     steps = parser.parse_args().steps
     lines = [
         f"torch {torch.__version__} on {DEVICE.type}, {torch.get_num_threads()} threads",
-        "parameters  plain ms  watched/plain  first step s  extra peak kB  log kB a step",
+        "policy  parameters  plain ms  watched/plain  first step s  extra peak kB  log kB a step",
     ]
-    for width in WIDTHS:
+    for width, policy in ROWS:
         with tempfile.TemporaryDirectory() as folder:
-            lines.append(measure(width, steps, Path(folder)))
+            lines.append(measure(width, policy, steps, Path(folder)))
     print("\n".join(lines))  # together, since the profiler prints too
 
 

@@ -80,14 +80,18 @@ def evenly_chosen(tensors: Sequence[T]) -> Sequence[T]:
     return tensors[:: len(tensors) // _TENSORS | 1]
 
 
-def count(snapshots: Sequence[Snapshot], changes: Sequence[Tensor]) -> Tensor:
-    """The fields of a `Tally`, left on the device. Below, a row is a tensor and a column a weight."""
+def count(snapshots: Sequence[Snapshot], changes: Sequence[Tensor], due: Tensor | None = None) -> Tensor:
+    """The fields of a `Tally`, left on the device. Below, a row is a tensor and a column a weight.
+
+    `due` is a column of the mean distance that each tensor's weights were due to move, if that is known.
+    """
     spacing = pad_sequence([s.spacing for s in snapshots], batch_first=True, padding_value=torch.inf)
     active = spacing.isfinite()
     change = pad_sequence(list(changes), batch_first=True).where(active, 0.0)
 
     smallest = spacing.topk(min(_SMALLEST, spacing.shape[1]), largest=False).indices
-    due = _usual_distance(change.gather(1, smallest).abs(), spacing.gather(1, smallest))
+    if due is None:
+        due = _usual_distance(change.gather(1, smallest).abs(), spacing.gather(1, smallest))
     coarse = active & (spacing > _COARSE * due)
     moved = change != 0
 

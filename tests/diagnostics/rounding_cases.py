@@ -54,6 +54,16 @@ def bf16_sr_that_rounds_to_nearest(planted: bool) -> nn.Module:
     return under("bf16_sr", 0x8000 if planted else None)
 
 
+@case("lost-updates", "2.weight", "did not move as far as was due")
+def broken_rounding_of_weights_that_are_all_large(planted: bool) -> nn.Module:
+    model = wide().bfloat16()
+    for p in model.parameters():
+        p.data = p.sign().detach() / 10
+    model = pw.wrap_model(model, "bf16_sr", "single")
+    with constant_noise(0x8000) if planted else contextlib.nullcontext():
+        return train(model, pw.wrap_optimizer(adamw(model, 6e-7), model))
+
+
 @case("lost-updates", "2.weight", "always goes one way")
 def bf16_sr_that_truncates(planted: bool) -> nn.Module:
     return under("bf16_sr", 0 if planted else None, lr=1e-5)

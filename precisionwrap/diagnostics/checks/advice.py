@@ -43,7 +43,8 @@ ADVICE = {
     "lost-updates": Advice(
         "Keep weights and optimizer state in float32, and compute in 16 bits with torch.autocast or FSDP's "
         "mixed precision. Or use an optimizer that rounds stochastically.",
-        "{preset} keeps these updates. bf16_sr needs half of fp32_master's memory for that.",
+        "{preset} keeps these updates. With Adam, training takes 8 bytes a parameter under bf16_sr, and 16 "
+        "under fp32_master.",
         needs="preset",
         fix_in={
             "trainer": "Load the model with dtype=torch.float32, and set bf16=True or fp16=True.",

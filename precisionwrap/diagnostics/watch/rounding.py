@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precisionwrap.diagnostics.records import Record, Rounding
-from precisionwrap.diagnostics.watch import internals, sampling
+from precisionwrap.diagnostics.watch import internals, sampling, updates
 from precisionwrap.diagnostics.watch.inventory import Weight
 from precisionwrap.optim import lost
 from precisionwrap.optim.optimizer import WrappedOptimizer
@@ -58,10 +58,33 @@ class RoundingWatch:
         if not now:
             return
         changes = [snapshots[weight].change(local, weight.hidden) for weight, local in now.items()]
-        record.tally = lost.count([snapshots[weight] for weight in now], changes).tolist()
+        due = _due_by_adam(optimizer, {weight: snapshots[weight] for weight in now})
+        record.tally = lost.count([snapshots[weight] for weight in now], changes, due).tolist()
         record.keeps_remainders = all(
             _keeps_remainder(optimizer, weight, local) for weight, local in now.items()
         )
+
+
+def _due_by_adam(optimizer: Optimizer, snapshots: dict[Weight, lost.Snapshot]) -> Tensor | None:
+    """How far each tensor was due to move, if a policy steps them all for torch's Adam with plain moments.
+
+    That needs no small weights, so it also serves for a tiny model, or for gains that are all near 1.
+    """
+    if not all(isinstance(inner, torch.optim.Adam) for inner in inner_optimizers(optimizer)):
+        return None
+    groups, distances = updates.groups_of(optimizer), []
+    for weight, snapshot in snapshots.items():
+        state, group = optimizer.state.get(weight.param, {}), groups[id(weight.param)]
+        first = weight.piece.local(state.get("exp_avg"))
+        second = weight.piece.local(state.get("max_exp_avg_sq", state.get("exp_avg_sq")))
+        if weight.policy is None or first is None or second is None or not second.is_floating_point():
+            return None
+        (beta1, beta2), step = group["betas"], float(state["step"])
+        mean = first.take(snapshot.positions).float() / (1 - beta1**step)
+        root = (second.take(snapshot.positions).float() / (1 - beta2**step)).sqrt()
+        distance = group["lr"] * mean.abs() / (root + group["eps"])
+        distances.append(distance.where(snapshot.spacing.isfinite(), torch.nan).nanmean())
+    return torch.stack(distances).nan_to_num()[:, None]
 
 
 def _keeps_remainder(optimizer: Optimizer, weight: Weight, local: Tensor) -> bool:
