@@ -88,11 +88,11 @@ def measure(width: int, policy: str | None, steps: int, folder: Path) -> str:
         extra += peak_bytes(step)
     lines = [line for log in folder.iterdir() for line in log.read_text().splitlines()]
     assert len(lines) == steps + 3, "the watcher did not record every step"
-    # The first watched step also searches the heap for the model.
+    # The first watched step also searches the heap for the model. The second's search is one outlier.
     ratio = statistics.median(slow / fast for slow, fast in zip(watched[1:], plain[1:], strict=True))
     return (
-        f"{policy or 'none':8}{size:10,}  {statistics.median(plain[1:]) * 1e3:8.0f}  {ratio:13.2f}  {watched[0]:12.1f}  "
-        f"{extra / 1e3:13.0f}  {len(lines[-1]) / 1e3:13.0f}"
+        f"{policy or 'none':8}{size:10,}  {statistics.median(plain[1:]) * 1e3:8.0f}  {ratio:13.2f}  "
+        f"{watched[0]:12.1f}  {extra / 1e3:13.0f}  {len(lines[-1]) / 1e3:13.0f}"
     )
 
 
