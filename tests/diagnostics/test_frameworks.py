@@ -12,7 +12,7 @@ from tests.diagnostics.loops import Net, adamw, batches, cross_entropy
 from tests.recipes.runs import run
 
 
-def hugging_face_trainer(folder: Path, dtype: torch.dtype) -> None:
+def hugging_face_trainer(folder: Path, dtype: torch.dtype, fix: tuple[str, ...] = ()) -> None:
     from accelerate.state import AcceleratorState
     from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
 
@@ -33,10 +33,9 @@ def hugging_face_trainer(folder: Path, dtype: torch.dtype) -> None:
         report_to="none",
     )
     try:
-        watch(
-            Trainer(BertForSequenceClassification(config).to(dtype), arguments, train_dataset=rows).train,
-            folder,
-        )
+        trainer = Trainer(BertForSequenceClassification(config).to(dtype), arguments, train_dataset=rows)
+        exec("\n".join(fix), {"trainer": trainer})
+        watch(trainer.train, folder)
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
 
@@ -54,6 +53,15 @@ def test_hugging_face_trainer(dtype: torch.dtype, codes: list[str], tmp_path: Pa
         assert (
             finding.lines[-1].startswith('pw.wrap_trainer(trainer, "bf16_sr")') and "bf16=True" in finding.fix
         )
+
+
+def test_a_trainer_is_cured_by_its_lines(tmp_path: Path) -> None:
+    hugging_face_trainer(tmp_path / "before", torch.bfloat16)
+    hugging_face_trainer(
+        tmp_path / "after", torch.bfloat16, findings(tmp_path / "before")["low-precision-sum"].lines
+    )
+    assert findings(tmp_path / "after") == {}
+    assert read(tmp_path / "after").steps == 4 and read(tmp_path / "after").framework == "trainer"
 
 
 def lightning_trainer(folder: Path, **options: object) -> None:
@@ -81,6 +89,11 @@ def test_lightning(tmp_path: Path) -> None:
     lightning_trainer(tmp_path, precision="bf16-true")
     finding = findings(tmp_path)["lost-updates"]
     assert 'strategy=PolicyStrategy("bf16_sr")' in finding.lines[-1] and "bf16-mixed" in finding.fix
+
+    exec(finding.lines[0], names := {})
+    lightning_trainer(tmp_path / "after", strategy=names["PolicyStrategy"]("bf16_sr"))
+    assert findings(tmp_path / "after") == {}
+    assert read(tmp_path / "after").steps == 4 and read(tmp_path / "after").framework == "lightning"
 
 
 def test_a_recipe_is_given_overrides_that_cure_it(tmp_path: Path) -> None:
