@@ -62,6 +62,7 @@ def test_a_trainer_is_cured_by_its_lines(tmp_path: Path) -> None:
     )
     assert findings(tmp_path / "after") == {}
     assert read(tmp_path / "after").steps == 4 and read(tmp_path / "after").framework == "trainer"
+    assert set(read(tmp_path / "after").tensors) == set(read(tmp_path / "before").tensors)
 
 
 def lightning_trainer(folder: Path, **options: object) -> None:

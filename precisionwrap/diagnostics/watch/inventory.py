@@ -16,9 +16,8 @@ from precisionwrap.diagnostics.watch import sampling
 from precisionwrap.plan.exclusions import is_norm
 from precisionwrap.policy import Policy
 from precisionwrap.policy.fields import dtype_name
-from precisionwrap.runtime.runtime import Runtime, runtime_of
+from precisionwrap.runtime.runtime import Runtime, is_wrapped, runtime_of
 from precisionwrap.shards.shard import Shard
-from precisionwrap.wrapped import WrappedModel
 
 
 def on_the_heap(classes: type | tuple[type, ...]) -> list[Any]:
@@ -106,12 +105,15 @@ class Inventory:
         """
         gc.collect()
         modules = [module for module in on_the_heap(nn.Module) if "_modules" in vars(module)]
-        modules = list(dict.fromkeys([*modules, *self.called]))  # `gc.freeze` hides objects from the search
+        # `gc.freeze` hides objects from the search.
+        modules += [module for outermost in self.called for module in outermost.modules()]
+        modules = list(dict.fromkeys(modules))
         children = {id(child) for module in modules for child in module.children()}
-        roots = [m for m in modules if id(m) not in children or isinstance(m, WrappedModel)]
+        # A trainer keeps only the object that was passed to `wrap_model`, which a backend may hold as a child.
+        roots = [m for m in modules if id(m) not in children or is_wrapped(m)]
         roots = [root for root in roots if self._is_trained(root, held)]
         # An order that every rank and backend agrees on, since the first model's names get no prefix.
-        roots.sort(key=lambda root: (not isinstance(root, WrappedModel), -_size(root), type(root).__name__))
+        roots.sort(key=lambda root: (not is_wrapped(root), -_size(root), type(root).__name__))
         for root in roots:
             self._adopt(root)
 
@@ -145,7 +147,7 @@ class Inventory:
         return in_use or any(module in self.called for module in root.modules())
 
     def _adopt(self, root: nn.Module) -> None:
-        runtime = runtime_of(root) if isinstance(root, WrappedModel) else None
+        runtime = runtime_of(root) if is_wrapped(root) else None
         if runtime is None:
             found = [
                 (m, name, Weight(piece, m)) for m, name, piece in observe.weights(root) if self._is_new(piece)
@@ -179,13 +181,13 @@ def _managed(shard: Shard, runtime: Runtime) -> Weight:
 
 
 def _size(root: nn.Module) -> int:
-    if isinstance(root, WrappedModel):
+    if is_wrapped(root):
         return sum(shard.plan.numel for shard in runtime_of(root).shards())
     return sum(math.prod(piece.shape) for _, _, piece in observe.weights(root))
 
 
 def _class_name(root: nn.Module) -> str:
-    inner = runtime_of(root).model if isinstance(root, WrappedModel) else root
+    inner = runtime_of(root).model if is_wrapped(root) else root
     return [type(module).__name__ for name, module in observe.named_modules(inner) if not name][-1]
 
 
