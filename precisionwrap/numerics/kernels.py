@@ -22,7 +22,10 @@ class AdamScalars(NamedTuple):
     one_minus_beta2: Any
     root_correction: Any  # the bias correction of sqrt(v)
     eps: Any
-    ratio_bound: Any  # of 8-bit moments
+    # Only 8-bit moments use the rest.
+    ratio_bound: Any  # the largest |m| / sqrt(v) that they hold
+    least_root: Any  # the least sqrt(v) / |m| that a step divides by
+    least_lost_root: Any  # the same where v was rounded to zero: it keeps the step within the rate
 
 
 class SgdScalars(NamedTuple):
@@ -50,12 +53,19 @@ def adam(
         else (exp_avg.float(), exp_avg_sq.float())
     )
 
+    if is_int8:
+        least_root = torch.where((v == 0) & (m != 0), s.least_lost_root, s.least_root)
+
     m = m + (g - m) * s.one_minus_beta1
     v = largest = v * s.beta2 + g * g * s.one_minus_beta2
     if max_exp_avg_sq is not None:
         largest = torch.maximum(max_exp_avg_sq.float(), v)
         _write(max_exp_avg_sq, largest, v_noise)
-    change = s.decay * w + s.step_size * m / (largest.sqrt() * s.root_correction + s.eps)
+    root = largest.sqrt()
+    if is_int8:  # v can vanish or saturate while m survives, and then only eps would bound the step
+        floor = m.abs() * least_root
+        root = torch.where(root < floor, floor, root)
+    change = s.decay * w + s.step_size * m / (root * s.root_correction + s.eps)
     _write_weight(weight, hidden, w - change, w_noise, unbiased)
 
     if is_int8:

@@ -14,6 +14,8 @@ _ROOT_OFFSET = 2.0**-24
 _ROOT_BIAS = (127 - 24) << 3
 _ROOT_STEP = _ROOT_OFFSET / 8
 _RATIO_CODES = 127
+# The sizes of gradient for which Adam's mean step stays within a tenth of what fp32 moments give.
+INT8_SMALLEST_ROOT, INT8_LARGEST_ROOT = 2e-7, 240.0
 
 
 def _bits(x: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from precisionwrap.errors import PolicyError, warn
 from precisionwrap.libraries import torchao
 from precisionwrap.optim import guards, rules, stock, update
 from precisionwrap.optim.clip import EPSILON
+from precisionwrap.optim.moment_range import MomentRange
 from precisionwrap.optim.norm import measure
 from precisionwrap.policy import has_update_rule
 from precisionwrap.runtime.gradients import Gradients
@@ -78,6 +79,7 @@ class WrappedOptimizer(Optimizer):
         self._homes = {
             id(shard.param): (runtime, shard) for runtime in runtimes for shard in runtime.shards()
         }
+        self._moment_range = MomentRange()
         self.last_step: StepReport | None = None
         self.defaults = dict(ChainMap(*(inner.defaults for inner in optimizers)))
         torch_private.init_optimizer_hooks(self)
@@ -157,6 +159,8 @@ class WrappedOptimizer(Optimizer):
 
         self.last_step, culprit = self._measure(shards)
         factors = self._factors(shards, self.last_step.grad_norm)
+        if not self.last_step.skipped:
+            self._check_range(shards, self.last_step.grad_norm)
         self._note_step(shards, self.last_step.skipped)
         if self.last_step.skipped:
             self._skip(culprit)
@@ -197,6 +201,14 @@ class WrappedOptimizer(Optimizer):
             gradients = self._gradients_of(shard)
             factors[shard] = (1.0 if gradients.clipping_of(shard) else shrink) / gradients.scale_of(shard)
         return factors
+
+    def _check_range(self, shards: list[Shard], norm: float) -> None:
+        if all(runtime.policy.state_dtype != torch.int8 for runtime in self._runtimes):
+            return
+        clip = self._policy.clip
+        by_hand = any(self._gradients_of(shard).clipping_of(shard) for shard in shards)
+        clipped = norm if by_hand else min(norm, clip.max_norm or math.inf)
+        self._moment_range.check(shards, clipped, clip.norm_type, by_hand)
 
     def _note_step(self, shards: list[Shard], skipped: bool) -> None:
         for runtime in self._runtimes:

@@ -17,6 +17,7 @@ Group = Mapping[str, Any]
 State = dict[str, Any]
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 RATIO_BOUND = "exp_avg_span"  # the state key of the largest |m| / sqrt(v) that 8-bit moments can hold
+_TINY = torch.finfo(torch.float32).tiny
 
 
 class Update(NamedTuple):
@@ -47,20 +48,26 @@ class AdamRule:
         )
         for name in moments:
             _create(state, name, shard)
+        eps = group["eps"]
         if state["exp_avg"].dtype == torch.int8:
             state.setdefault(RATIO_BOUND, rounding.ratio_bound(beta1, beta2))
+            eps = max(eps, _TINY)  # both moments can round to zero
+        bound = state.get(RATIO_BOUND, 1.0)
+        m_bias, root_bias = 1 - beta1 ** state["step"], math.sqrt(1 - beta2 ** state["step"])
         decoupled = group["decoupled_weight_decay"]
         scalars = kernels.AdamScalars(
             grad_factor=factor,
             l2=0.0 if decoupled else decay,
             decay=lr * decay if decoupled else 0.0,
-            step_size=lr / (1 - beta1 ** state["step"]),
+            step_size=lr / m_bias,
             one_minus_beta1=1 - beta1,
             beta2=beta2,
             one_minus_beta2=1 - beta2,
-            root_correction=1 / math.sqrt(1 - beta2 ** state["step"]),
-            eps=group["eps"],
-            ratio_bound=state.get(RATIO_BOUND, 1.0),
+            root_correction=1 / root_bias,
+            eps=eps,
+            ratio_bound=bound,
+            least_root=1 / bound,
+            least_lost_root=root_bias / m_bias,
         )
         return Update(scalars, moments)
 
