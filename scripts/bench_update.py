@@ -1,6 +1,6 @@
 """The whole `step()`, clipping included, beside torch's fused AdamW and torchao's; and its memory.
 
-python scripts/bench_update.py [time] [compile] [memory]
+python scripts/bench_update.py [time] [tiny] [compile] [memory]
 """
 
 import argparse
@@ -54,17 +54,18 @@ def peer(model: nn.Module, cls: Any, **options: Any) -> Callable[[], float]:
 
 
 def compare_time(args: argparse.Namespace) -> None:
-    from torchao.optim import AdamW8bit, _AdamW
-
     build = functools.partial(llama, args.hidden, args.layers)
     count = sum(param.numel() for param in build().parameters())
     steps = {
         FUSED: (16, peer(build(), torch.optim.AdamW, fused=True)),
-        "torchao stochastic": (8, peer(build().bfloat16(), _AdamW, bf16_stochastic_round=True)),
-        "torchao 8-bit": (6, peer(build().bfloat16(), AdamW8bit, bf16_stochastic_round=True)),
         "fp32_master": (16, ours(build(), "fp32_master")),
         **{policy: (size, ours(build(), policy)) for policy, size in RULES.items()},
     }
+    if not args.no_torchao:
+        from torchao.optim import AdamW8bit, _AdamW
+
+        steps["torchao stochastic"] = (8, peer(build().bfloat16(), _AdamW, bf16_stochastic_round=True))
+        steps["torchao 8-bit"] = (6, peer(build().bfloat16(), AdamW8bit, bf16_stochastic_round=True))
     source, target = torch.ones(2, 16 * count, dtype=torch.uint8, device=DEVICE)
     actions = {name: action for name, (_, action) in steps.items()}
     for size in {size for size, _ in steps.values()}:
@@ -84,14 +85,28 @@ def compare_time(args: argparse.Namespace) -> None:
         print(
             f"| {name} | {statistics.median(values) / count * 1e9:.2f} | {ratio(values, seconds[FUSED])} "
             f"| {ratio(values, seconds[f'copy {size}'])} "
-            f"| {ratio(seconds[rivals[name]], values) if name in rivals else ''} |"
+            f"| {ratio(seconds[rivals[name]], values) if rivals.get(name) in steps else ''} |"
         )
+
+
+def compare_tiny(args: argparse.Namespace) -> None:
+    """Tensors so small that only the host's work for each counts, which is what a GPU waits for."""
+
+    def build() -> nn.Module:
+        return nn.Sequential(*(nn.Linear(8, 8) for _ in range(150)))
+
+    actions = {FUSED: peer(build(), torch.optim.AdamW, fused=True)}
+    actions |= {policy: ours(build(), policy) for policy in ("fp32_master", *RULES)}
+    seconds = interleave(actions, 10 * args.rounds)
+    print("| step, 300 tiny tensors | ms | to torch's |\n" + "|---" * 3 + "|")
+    for name, values in seconds.items():
+        print(f"| {name} | {statistics.median(values) * 1e3:.1f} | {ratio(values, seconds[FUSED])} |")
 
 
 def cold_compile(args: argparse.Namespace) -> None:
     for policy in RULES:
-        with tempfile.TemporaryDirectory() as empty:  # precompiled headers are cached under TMPDIR
-            caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), empty)
+        with tempfile.TemporaryDirectory() as empty:
+            caches = dict.fromkeys(("XDG_CACHE_HOME", "TRITON_CACHE_DIR"), empty)
             subprocess.run(
                 [sys.executable, __file__, "--first-step", policy], env=os.environ | caches, check=True
             )
@@ -123,10 +138,13 @@ def measure_memory(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["time", "compile", "memory"])
+    parser.add_argument("parts", nargs="*", default=["time", "tiny", "compile", "memory"])
     parser.add_argument("--hidden", type=int, default=1024)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument(
+        "--no-torchao", action="store_true", help="its steps take minutes to compile on a CPU"
+    )
     parser.add_argument("--first-step", help=argparse.SUPPRESS)
     args = parser.parse_args()
     warnings.simplefilter("error", PrecisionWarning)  # an eager fallback must not be timed as the kernel
@@ -134,7 +152,9 @@ def main() -> None:
         print(f"{args.first_step}: first step, empty caches: {ours(llama(512, 1), args.first_step)():.1f} s")
         return
     for part in args.parts:
-        {"time": compare_time, "compile": cold_compile, "memory": measure_memory}[part](args)
+        {"time": compare_time, "tiny": compare_tiny, "compile": cold_compile, "memory": measure_memory}[part](
+            args
+        )
         print()
 
 

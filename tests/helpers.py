@@ -106,7 +106,7 @@ def distance(got, expected):
 
 
 def eager():
-    """For tests of what an update does around its kernel, which would otherwise compile in every rank."""
+    """Updates and norms run as the eager code that specifies their kernels."""
     return torch._dynamo.config.patch(disable=True)
 
 

@@ -126,19 +126,7 @@ def takes_grad_scale(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def compile_is_disabled() -> bool:
+    """Whether the user has asked for eager code, by `TORCH_COMPILE_DISABLE` or `torch.compiler.set_stance`."""
     import torch._dynamo
 
-    return bool(torch._dynamo.config.disable)
-
-
-def compile_error() -> type[Exception]:
-    from torch._dynamo.exc import TorchDynamoException
-
-    return TorchDynamoException
-
-
-def inductor_uses_plain_gcc() -> bool:
-    """Whether CPU kernels are built by gcc, for the processor at hand."""
-    from torch._inductor import config, cpp_builder
-
-    return config.cpp.march is None and cpp_builder.is_gcc()
+    return bool(torch._dynamo.config.disable) or torch._dynamo.eval_frame._stance.stance == "force_eager"

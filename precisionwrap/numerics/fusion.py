@@ -1,50 +1,163 @@
-"""Running an elementwise function as one kernel, or eagerly where nothing can compile it."""
+"""Running an update, or a norm, over many tensors in one launch; or eagerly, where no kernel can be built."""
 
 import functools
-import platform
-from collections.abc import Callable
-from typing import Any
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
 from precisionwrap.base import torch_private
-from precisionwrap.errors import warn
+from precisionwrap.errors import PolicyError, warn
+from precisionwrap.numerics import gpu, native, noise, table
+from precisionwrap.numerics.trace import trace_update
 
-_failed = False
+_EAGER_CHUNK = 1 << 20  # eager operations each make a temporary of this many elements
+_PLAIN = (Tensor, nn.Parameter)
 
-
-def is_eager() -> bool:
-    return _failed or torch_private.compile_is_disabled()
-
-
-def chunk_limit() -> int:
-    """How many elements to pass at once. Eager operations each make a temporary of that size."""
-    return 1 << 20 if is_eager() else 1 << 28
+Dtypes = tuple[torch.dtype | None, ...]
+Launch = Callable[[table.Table, Tensor], None]
 
 
-def run_fused(function: Callable[..., Any], device: torch.device, *args: Any) -> Any:
-    global _failed
-    if not is_eager():
-        try:
-            return _compiled(function, device.type)(*args)
-        except torch_private.compile_error() as error:  # raised before anything has been written
-            _failed = True
-            cause = str(error).strip().partition("\n")[0]
-            warn(
-                f"torch.compile is not working here ({cause}), so updates run eagerly: the same rule, several "
-                "times slower. A CPU needs a C++ compiler, and a GPU needs Triton."
-            )
-    return function(*args)
+class Job(NamedTuple):
+    """The update of one tensor, or of a part that lies within one block of noise."""
+
+    scalars: Any  # the kernel's named tuple, of floats
+    noise_key: tuple[int, ...]
+    tensors: Sequence[Tensor | None]  # in the kernel's order, the weight first; of any shape
+
+
+def update(kernel: Callable[..., None], unbiased: bool, jobs: Sequence[Job], device: torch.device) -> None:
+    """Apply one of `kernels` to each job, with one launch for each mix of dtypes."""
+    alike: defaultdict[Dtypes, list[Job]] = defaultdict(list)
+    for job in jobs:
+        alike[tuple([t if t is None else t.dtype for t in job.tensors])].append(job)
+    for dtypes, some in alike.items():
+        launch = None
+        if not torch_private.compile_is_disabled():
+            launch = _update_kernel(kernel, type(some[0].scalars), unbiased, dtypes, device)
+        for job in some if launch is None else launch_update(launch, some, device):
+            update_eagerly(kernel, unbiased, job)
+
+
+def update_eagerly(kernel: Callable[..., None], unbiased: bool, job: Job) -> None:
+    """The specification of every kernel."""
+    flat = [t if t is None else t.data.view(-1) for t in job.tensors]
+    weight: Any = flat[0]
+    if len(sizes := {len(t) for t in flat if t is not None}) > 1:
+        raise PolicyError(
+            f"A weight, its gradient and its optimizer state differ in size: {sorted(sizes)}. "
+            "Load state that was saved from this model and layout, or use load_checkpoint."
+        )
+    scalars = torch.tensor(job.scalars, dtype=torch.float32, device="cpu").to(
+        weight.device, non_blocking=True
+    )
+    offset, *hashes = job.noise_key
+    for start, stop in noise.chunks(0, len(weight), _EAGER_CHUNK):
+        drawn = noise.at(
+            (offset + start, *hashes), torch.arange(stop - start, dtype=torch.int32, device=weight.device)
+        )
+        pieces = [t if t is None or len(weight) <= _EAGER_CHUNK else t[start:stop] for t in flat]
+        kernel(type(job.scalars)(*scalars), drawn, unbiased, *pieces)
+
+
+def launch_update(launch: Launch, jobs: Sequence[Job], device: torch.device) -> list[Job]:
+    """Launch the jobs, which share their dtypes. Returns those that a kernel cannot reach by address."""
+    rows, left = [], []
+    scalars = array("f")
+    slots: dict[tuple[float, ...], int] = {}
+    for job in jobs:
+        tensors = [t for t in job.tensors if t is not None]
+        count = tensors[0].numel()
+        if not all(_is_plain(t, device) and t.numel() == count for t in tensors):
+            left.append(job)
+        elif count:
+            if job.scalars not in slots:
+                slots[job.scalars] = len(scalars)
+                scalars.extend(job.scalars)
+            rows.append([count, slots[job.scalars], *job.noise_key, *[t.data_ptr() for t in tensors]])
+    if rows:
+        uploaded = torch.frombuffer(scalars, dtype=torch.float32).to(device, non_blocking=True)
+        launch(table.build(rows, device), uploaded)
+    return left
+
+
+def sums_of_squares(tensors: Sequence[Tensor | None], device: torch.device) -> tuple[Tensor, list[int]]:
+    """Each tensor's sum in fp64, and the positions of those that no kernel could take. Their sums are zero."""
+    sums = torch.zeros(len(tensors), dtype=torch.float64, device=device)
+    alike: defaultdict[torch.dtype, list[list[int]]] = defaultdict(list)
+    left = []
+    for position, tensor in enumerate(tensors):
+        if tensor is None or not (count := tensor.numel()):
+            continue
+        if tensor.dtype in (torch.float32, torch.bfloat16) and _is_plain(tensor, device):
+            alike[tensor.dtype].append([count, position, 0, 0, 0, tensor.data_ptr()])
+        else:
+            left.append(position)
+    for dtype, rows in alike.items():
+        if torch_private.compile_is_disabled() or (launch := _norm_kernel(dtype, device)) is None:
+            left += [position for _, position, *_ in rows]
+        else:
+            launch(table.build(rows, device), sums)
+    return sums, left
+
+
+def _is_plain(tensor: Tensor, device: torch.device) -> bool:
+    return type(tensor) in _PLAIN and tensor.is_contiguous() and tensor.device == device
+
+
+def _builder(device: torch.device) -> ModuleType:
+    return native if device.type == "cpu" else gpu
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], device_type: str) -> Callable[..., Any]:
-    options: dict[str, Any] = {}
-    if device_type == "cpu":
-        options["cpp.dynamic_threads"] = True  # or the first tensor's size decides for all
-        if platform.machine() == "x86_64" and torch_private.inductor_uses_plain_gcc():
-            # Inductor writes a bit cast as a scalar loop, and then turns gcc's loop vectoriser off.
-            # Turning it on again makes the update four times as fast.
-            options["cpp.march"] = "native -ftree-loop-vectorize"
-    # Each mix of dtypes is one graph. Their number is bounded, but above dynamo's default limit.
-    return torch.compile(function, dynamic=True, fullgraph=True, options=options, recompile_limit=64)  # type: ignore[call-overload]
+def _update_kernel(
+    kernel: Callable[..., None], scalars: type, unbiased: bool, dtypes: Dtypes, device: torch.device
+) -> Launch | None:
+    trace = trace_update(kernel, scalars, unbiased, dtypes)
+    try:
+        launch = _builder(device).update_kernel(trace)
+        _try_out(launch, kernel, scalars, unbiased, dtypes, device)
+    except Exception as error:  # compilers fail in many ways, and no tensor of the user's has been touched
+        cause = str(error).strip().partition("\n")[0]
+        warn(
+            f"The update kernel cannot be built here ({cause}), so updates run eagerly: the same rule, many "
+            f"times slower. It needs {_builder(device).NEEDS}."
+        )
+        return None
+    return launch
+
+
+@functools.cache
+def _norm_kernel(dtype: torch.dtype, device: torch.device) -> Launch | None:
+    try:
+        launch = _builder(device).norm_kernel(dtype)
+        ones = torch.ones(table.TILE + 3, dtype=dtype, device=device)
+        sums = torch.zeros(1, dtype=torch.float64, device=device)
+        launch(table.build([[len(ones), 0, 0, 0, 0, ones.data_ptr()]], device), sums)
+    except Exception:  # torch's own operations give the same norm, and are nearly as fast
+        return None
+    return launch if sums.item() == len(ones) else None
+
+
+def _try_out(
+    launch: Launch,
+    kernel: Callable[..., None],
+    scalars: Any,
+    unbiased: bool,
+    dtypes: Dtypes,
+    device: torch.device,
+) -> None:
+    """Raise unless a newly built kernel gives the eager code's bits here. It costs a process one wait."""
+    sample = torch.linspace(0.01, 100, table.TILE + 3, dtype=torch.float32, device="cpu")
+    numbers = scalars(*(0.9 / (i + 1) for i in range(len(scalars._fields))))
+    expected = [dtype and sample.roll(1000 * i).to(dtype) for i, dtype in enumerate(dtypes)]
+    got = [t if t is None else t.to(device, copy=True) for t in expected]
+    key = noise.key(0, 1, "", 0)
+    launch_update(launch, [Job(numbers, key, got)], device)
+    update_eagerly(kernel, unbiased, Job(numbers, key, expected))
+    if not all(a is None or b is None or torch.equal(a.cpu(), b) for a, b in zip(got, expected, strict=True)):
+        raise RuntimeError("its results differ from the eager code's")

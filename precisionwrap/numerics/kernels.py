@@ -1,6 +1,7 @@
 """One elementwise update for Adam and one for SGD, computed in fp32 and rounded once into each tensor.
 
-Every option is a number in `scalars`, so a new rate, step or option never recompiles.
+This eager code is the one source: `trace` records it, and the C and Triton kernels are written from the record.
+Every option is one of the scalars `s`, so a new rate, step or option builds nothing anew.
 """
 
 from typing import Any, NamedTuple
@@ -8,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precisionwrap.numerics import noise, rounding
+from precisionwrap.numerics import rounding
+
+Noise = tuple[Tensor, Tensor, Tensor]
 
 
-# The host fills these with floats, which travel as one row of a tensor. A kernel names its elements again.
+# A rule fills these with floats, and a kernel is given them in fp32.
 class AdamScalars(NamedTuple):
     grad_factor: Any  # unscales and clips
     l2: Any  # Adam's weight decay, which is added to the gradient
@@ -39,11 +42,10 @@ class SgdScalars(NamedTuple):
 
 
 def adam(
-    scalars: Tensor, key: Tensor, unbiased: bool, weight: Tensor, hidden: Tensor | None, grad: Tensor,
+    s: AdamScalars, noise: Noise, unbiased: bool, weight: Tensor, hidden: Tensor | None, grad: Tensor,
     exp_avg: Tensor, exp_avg_sq: Tensor, max_exp_avg_sq: Tensor | None = None,
 ) -> None:  # fmt: skip
-    s = AdamScalars(*(scalars[i] for i in range(len(AdamScalars._fields))))
-    w_noise, m_noise, v_noise = noise.draw(key, weight.numel())
+    w_noise, m_noise, v_noise = noise
     w = _read(weight, hidden)
     g = grad.float() * s.grad_factor + s.l2 * w
     is_int8 = exp_avg.dtype == torch.int8
@@ -61,7 +63,7 @@ def adam(
     if max_exp_avg_sq is not None:
         largest = torch.maximum(max_exp_avg_sq.float(), v)
         _write(max_exp_avg_sq, largest, v_noise)
-    root = largest.sqrt()
+    root = rounding.sqrt(largest)
     if is_int8:  # v can vanish or saturate while m survives, and then only eps would bound the step
         floor = m.abs() * least_root
         root = torch.where(root < floor, floor, root)
@@ -75,11 +77,10 @@ def adam(
 
 
 def sgd(
-    scalars: Tensor, key: Tensor, unbiased: bool, weight: Tensor, hidden: Tensor | None, grad: Tensor,
+    s: SgdScalars, noise: Noise, unbiased: bool, weight: Tensor, hidden: Tensor | None, grad: Tensor,
     momentum_buffer: Tensor | None = None,
 ) -> None:  # fmt: skip
-    s = SgdScalars(*(scalars[i] for i in range(len(SgdScalars._fields))))
-    w_noise, b_noise, _ = noise.draw(key, weight.numel())
+    w_noise, b_noise, _ = noise
     w = _read(weight, hidden)
     g = grad.float() * s.grad_factor + s.l2 * w
     if momentum_buffer is not None:
@@ -94,7 +95,15 @@ def _read(weight: Tensor, hidden: Tensor | None) -> Tensor:
 
 
 def _write(target: Tensor, value: Tensor, noise: Tensor) -> None:
-    target.copy_(rounding.to_bf16(value, noise) if target.dtype == torch.bfloat16 else value)
+    if target.dtype == torch.bfloat16:
+        _write_high_bits(target, rounding.to_bf16(value, noise))
+    else:
+        target.copy_(value)
+
+
+def _write_high_bits(target: Tensor, rounded: Tensor) -> None:
+    """Store an fp32 value that bf16 holds exactly. A plain copy would spend time on rounding it again."""
+    target.view(torch.int16).copy_(rounded.view(torch.int32) >> 16)
 
 
 def _write_weight(
@@ -103,7 +112,7 @@ def _write_weight(
     if hidden is not None:
         value, low = rounding.to_master24(value, noise)
         hidden.copy_(low)
-        weight.copy_(value)
+        _write_high_bits(weight, value)
     elif unbiased:
         _write(weight, value, noise)
     else:

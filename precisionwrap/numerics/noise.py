@@ -5,12 +5,12 @@ No generator is involved, so replicas, backends and resumed runs all draw the sa
 
 import hashlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-_BLOCK = 1 << 30  # indices are int32, so each block of a huge tensor has a key of its own
+BLOCK = 1 << 30  # indices are int32, so each block of a huge tensor has a key of its own
 
 
 def dither_step(reload: int) -> int:
@@ -28,15 +28,19 @@ def chunks(start: int, stop: int, limit: int) -> Iterator[tuple[int, int]]:
 
 def key(seed: int, step: int, name: str, start: int) -> tuple[int, ...]:
     """Three int32 values that decide the noise from element `start` of a tensor on."""
-    block, offset = divmod(start, _BLOCK)
+    block, offset = divmod(start, BLOCK)
     digest = hashlib.blake2b(f"{seed}:{step}:{block}:{name}".encode(), digest_size=8).digest()
     return (offset, *struct.unpack("<ii", digest))
 
 
 def draw(key: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """Three independent int32 tensors, uniform over 16 bits."""
-    index = torch.arange(count, dtype=torch.int32, device=key.device) + key[0]
-    first = _mix(index ^ key[1])
+    return at(key, torch.arange(count, dtype=torch.int32, device=key.device))
+
+
+def at(key: Tensor | Sequence[int], index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The noise of the elements that lie `index` past the key's start."""
+    first = _mix((index + key[0]) ^ key[1])
     second = _mix(first + key[2])
     return second & 0xFFFF, (second >> 16) & 0xFFFF, (first >> 16) & 0xFFFF
 

@@ -1,7 +1,4 @@
-"""Narrow formats, and unbiased rounding into them. `noise` is always int32, uniform over 16 bits.
-
-Inductor folds a cast to bf16 and back into nothing, so everything here rounds with integer bits.
-"""
+"""Narrow formats, and unbiased rounding into them. `noise` is always int32, uniform over 16 bits."""
 
 import torch
 from torch import Tensor
@@ -24,6 +21,11 @@ def _bits(x: Tensor) -> Tensor:
 
 def _float(bits: Tensor) -> Tensor:
     return bits.view(torch.float32)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    """Correctly rounded, as a kernel's is. torch's own may be off in the last bit on a CPU."""
+    return x.double().sqrt().float() if x.is_cpu else x.sqrt()
 
 
 def _uniform(noise: Tensor) -> Tensor:
@@ -68,14 +70,14 @@ def to_int8_moments(
 ) -> tuple[Tensor, Tensor]:
     """Codes for Adam's moments, unbiased in both `m` and `v`. They need no block scales, so any sharding
     gives the same bits: `m` is stored relative to sqrt(v), whose ratio lies within `bound`."""
-    below = ((_bits(v.sqrt() + _ROOT_OFFSET) >> 20) - _ROOT_BIAS).clamp(max=254)
+    below = ((_bits(sqrt(v) + _ROOT_OFFSET) >> 20) - _ROOT_BIAS).clamp(max=254)
     low, high = _root(below), _root(below + 1)
     up = _uniform(v_noise) * (high * high - low * low) < v - low * low
     root = torch.where(up, high, low)
 
     # Code c stands for (c / 127)² of the bound, which spends the codes where the ratios are.
     target = (m.abs() / ((root + _ROOT_STEP) * bound)).clamp(max=1) * _RATIO_CODES**2
-    code = target.sqrt().floor()
+    code = sqrt(target).floor()
     code = torch.where(_uniform(m_noise) * (2 * code + 1) < target - code * code, code + 1, code)
     return torch.where(m < 0, -code, code), (_bits(root + _ROOT_OFFSET) >> 20) - _ROOT_BIAS - 128
 

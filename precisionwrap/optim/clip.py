@@ -46,12 +46,26 @@ def clip_by_norm(
     if grads and (max_norm < math.inf or measured.loss_scale != 1):
         # A non-finite gradient is left for the step to find.
         shrink = (max_norm / (measured.norm + EPSILON)).clamp(max=1).nan_to_num(1)
-        torch_private.foreach_mul_(grads, (shrink / measured.loss_scale).float())
+        multiply_(grads, (shrink / measured.loss_scale).float())
     for runtime in runtimes:
         runtime.gradients.mark_unscaled(shards)
         if max_norm < math.inf:
             runtime.gradients.mark_clipped(shards, measured)
     return measured
+
+
+def multiply_(grads: Sequence[Tensor], factor: Tensor) -> None:
+    """Multiply flat gradients by an fp32 scalar, and round each product once."""
+    # Beside a 16-bit tensor, a GPU first rounds a factor with no dimensions to 16 bits, which may leave zero.
+    # One with a dimension is not rounded. A CPU needs no such care, and would widen the whole gradient.
+    together = []
+    for grad in grads:
+        if grad.is_cpu or grad.itemsize >= factor.itemsize:
+            together.append(grad)
+        else:
+            grad.mul_(factor.view(1))
+    if together:
+        torch_private.foreach_mul_(together, factor)
 
 
 @torch.no_grad()

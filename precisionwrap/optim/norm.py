@@ -10,7 +10,6 @@ from torch.linalg import vector_norm
 
 from precisionwrap.base import torch_private
 from precisionwrap.numerics import fusion
-from precisionwrap.policy import has_update_rule
 from precisionwrap.runtime.gradients import Measurement
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
@@ -26,13 +25,12 @@ def measure(runtimes: Sequence[Runtime], held: Collection[Shard], norm_type: flo
 
     # In fp64 no finite gradient overflows, and how it is sharded no longer shows in the fp32 result.
     zero = torch.zeros((), dtype=_widest(world.device), device=world.device)
-    fuse = any(has_update_rule(runtime.policy) for runtime in runtimes)
-    norms = _norm_of_each([shard for shard in shards if shard in held], norm_type, zero.dtype, fuse)
-    in_order = torch.stack([*(norms.get(shard, zero) for shard in shards), zero])
-    owned = torch.stack([zero, *(norm for shard, norm in norms.items() if shard.owner)])
+    grads = [shard.shaped_grad if shard in held else None for shard in shards]
+    in_order = _norm_of_each([*grads, None], norm_type, zero)  # the last stands for "all are finite"
 
     # Only a range's owner counts it. Another rank's copy adds zero, unless it is not finite: then it adds NaN.
-    local_norm = _scaled_norm(owned, norm_type) + (in_order * 0).sum()
+    owned = _upload([*(shard.owner for shard in shards), False], torch.bool, world.device)
+    local_norm = _scaled_norm(in_order * owned, norm_type)
     call_hash = zero + sum(runtime.backend.take_call_hash() for runtime in runtimes)
     mine = torch.stack([local_norm, _first_non_finite(in_order), call_hash])
     local_norms, firsts, call_hashes = world.stack(mine).unbind(dim=1)
@@ -53,16 +51,25 @@ def _bring_to_one_scale(runtimes: Sequence[Runtime], held: Collection[Shard]) ->
     return scale
 
 
-def _norm_of_each(
-    shards: list[Shard], norm_type: float, dtype: torch.dtype, fuse: bool
-) -> dict[Shard, Tensor]:
-    """The norm of this rank's range of each gradient. Absent and empty ones are left out."""
-    grads = {shard: grad for shard in shards if (grad := shard.grad) is not None and len(grad)}
-    norms: dict[Shard, Tensor] = {}
-    for storage in dict.fromkeys(grad.dtype for grad in grads.values()):  # a foreach kernel takes one dtype
-        alike = {shard: grad for shard, grad in grads.items() if grad.dtype == storage}
-        norms.update(zip(alike, _norms(list(alike.values()), norm_type, dtype, fuse), strict=True))
+def _norm_of_each(grads: Sequence[Tensor | None], norm_type: float, zero: Tensor) -> Tensor:
+    """A vector like `zero` of each gradient's norm. That of an absent or empty one is zero."""
+    if norm_type == 2 and zero.dtype == torch.float64:
+        sums, left = fusion.sums_of_squares(grads, zero.device)
+        norms = sums.sqrt()
+    else:
+        norms, left = zero.new_zeros(len(grads)), list(range(len(grads)))
+    flat = {i: grad.data.view(-1) for i in left if (grad := grads[i]) is not None and grad.numel()}
+    for storage in dict.fromkeys(grad.dtype for grad in flat.values()):  # a foreach kernel takes one dtype
+        alike = {i: grad for i, grad in flat.items() if grad.dtype == storage}
+        positions = _upload(list(alike), torch.int64, zero.device)
+        norms.index_copy_(
+            0, positions, torch.stack(_eager_norms(list(alike.values()), norm_type, zero.dtype))
+        )
     return norms
+
+
+def _upload(values: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 def _first_non_finite(norms: Tensor) -> Tensor:
@@ -71,16 +78,15 @@ def _first_non_finite(norms: Tensor) -> Tensor:
     return indices.masked_fill(norms.isfinite(), len(norms) - 1).min()
 
 
-def _norms(grads: list[Tensor], norm_type: float, dtype: torch.dtype, fuse: bool) -> Sequence[Tensor]:
+def _eager_norms(grads: list[Tensor], norm_type: float, dtype: torch.dtype) -> list[Tensor]:
     if norm_type == math.inf:
         return [torch.stack(grad.aminmax()).abs().max().to(dtype) for grad in grads]
     if norm_type != 2 or dtype != torch.float64:
         return [_norm_in_chunks(grad, norm_type, dtype) for grad in grads]
     if grads[0].device.type != "cpu":
-        return torch_private.foreach_norm(grads, 2, dtype=dtype)
+        return list(torch_private.foreach_norm(grads, 2, dtype=dtype))
     # A CPU would convert each whole gradient before it took the norm.
-    fuse = fuse and not fusion.is_eager()
-    return torch.stack([_sum_of_squares_on_cpu(grad, fuse) for grad in grads]).sqrt().unbind()
+    return [_sum_of_squares_on_cpu(grad).sqrt() for grad in grads]
 
 
 def _norm_in_chunks(grad: Tensor, norm_type: float, dtype: torch.dtype) -> Tensor:
@@ -88,17 +94,11 @@ def _norm_in_chunks(grad: Tensor, norm_type: float, dtype: torch.dtype) -> Tenso
     return _scaled_norm(torch.stack(chunks), norm_type)
 
 
-def _sum_of_squares_on_cpu(grad: Tensor, fuse: bool) -> Tensor:
+def _sum_of_squares_on_cpu(grad: Tensor) -> Tensor:
     if len(grad) <= _CPU_CHUNK:
         wide = grad.double()
         return wide.dot(wide)
-    if fuse:
-        return fusion.run_fused(_sum_of_squares, grad.device, grad)
-    return torch.stack([_sum_of_squares_on_cpu(chunk, False) for chunk in grad.split(_CPU_CHUNK)]).sum()
-
-
-def _sum_of_squares(grad: Tensor) -> Tensor:
-    return grad.float().double().square().sum()
+    return torch.stack([_sum_of_squares_on_cpu(chunk) for chunk in grad.split(_CPU_CHUNK)]).sum()
 
 
 def _scaled_norm(values: Tensor, norm_type: float) -> Tensor:

@@ -13,6 +13,7 @@ from precisionwrap.base import torch_private
 from precisionwrap.libraries import torchao
 from precisionwrap.numerics import noise
 from precisionwrap.optim import guards
+from precisionwrap.optim.clip import multiply_
 from precisionwrap.shards.shard import Shard
 
 
@@ -31,9 +32,7 @@ def step(
         inner.grad_scale = torch.full((), 1 / next(iter(grads)), dtype=torch.float32, device=device)
     else:
         for factor in grads.keys() - {1.0}:
-            torch_private.foreach_mul_(
-                grads[factor], torch.full((), factor, dtype=torch.float32, device=device)
-            )
+            multiply_(grads[factor], torch.full((), factor, dtype=torch.float32, device=device))
     try:
         with guards.trusted(), _same_noise_on_all_ranks(optimizer, device, seed, count):
             optimizer.step()

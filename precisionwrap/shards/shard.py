@@ -52,12 +52,18 @@ class Shard:
 
     @property
     def grad(self) -> Tensor | None:
+        grad = self.shaped_grad
+        return None if grad is None else grad.data.view(-1).data
+
+    @property
+    def shaped_grad(self) -> Tensor | None:
+        """The local gradient, contiguous but not flattened, which saves making a view."""
         grad = self.param.grad
         if grad is None:
             return None
         if not grad.is_contiguous():  # only a gradient that was assigned by hand
             grad = self.param.grad = grad.contiguous()
-        return self.flat(grad)
+        return self.unwrap(grad)
 
     def flat(self, tensor: Tensor) -> Tensor:
         """The local elements of a tensor that is laid out like the parameter, sharing its memory."""

@@ -6,10 +6,11 @@ import math
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 import precisionwrap as pw
 from precisionwrap.errors import PrecisionWarning
-from precisionwrap.optim import norm
+from precisionwrap.optim import clip, norm
 from precisionwrap.runtime.runtime import runtime_of
 from tests.helpers import (
     DEVICE,
@@ -164,3 +165,25 @@ def test_a_step_reads_from_the_device_once(backend, policy):
         with Watch():
             optimizer.step()
     assert reads == ["tolist"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_factor_is_not_rounded_to_the_gradients_dtype(dtype):
+    factor = tensor(1.003 * 2.0**-26)  # zero in fp16, and 0.3% off in bf16
+    grad = torch.linspace(1e3, 6e4, 999, device=DEVICE).to(dtype)
+    expected = (grad.float() * factor).to(dtype)
+    clip.multiply_([grad], factor)
+    assert torch.equal(grad, expected)
+
+    # Any device but a CPU brings both operands to their common dtype first.
+    common = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if "mul" in func.__name__:
+                common.append(torch.result_type(tree_leaves(args)[0], args[1]))
+            return func(*args, **(kwargs or {}))
+
+    with Watch():
+        clip.multiply_([grad.to("meta")], factor.to("meta"))
+    assert common == [torch.float32]

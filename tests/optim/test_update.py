@@ -1,16 +1,18 @@
 """The update rules, compiled as users run them unless a test says otherwise."""
 
-from contextlib import nullcontext
+import functools
+import os
+import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn, optim
-from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import precisionwrap as pw
 from precisionwrap.errors import PrecisionWarning
-from precisionwrap.numerics import fusion, rounding
+from precisionwrap.numerics import fusion, noise, rounding, table
 from precisionwrap.runtime.runtime import runtime_of
 from precisionwrap.shards.values import full_precision
 from tests.helpers import (
@@ -111,45 +113,80 @@ def test_five_steps_are_bit_identical_on_every_backend(policy):
     assert not torch.equal(pw.full_state_dict(model)["lm_head.weight"], states[0]["lm_head.weight"])
 
 
-@on_ranks("single", policy=RULES)
-def test_compiled_and_eager_agree_and_nothing_recompiles(policy):
-    def run(count, lr):
-        torch.manual_seed(0)
-        edges = tensor([0, 1e-40, -1e-38, 3.38e38, -3.38e38])
-        model = pw.wrap_model(Dot(torch.cat([edges, randn(count)])), pw.load_policy(policy, clip=NO_CLIP))
-        optimizer = pw.wrap_optimizer(optim.AdamW(model.parameters(), lr=lr), model)
-        hand_set_steps(model, optimizer, [randn(count + 5) * 10.0**power for power in (0, -9, 3, 0)])
-        assert exact(model).isfinite().all()
-        return exact(model)
+@on_ranks("single", "fsdp1", "fsdp2", policy=RULES)
+def test_kernels_train_to_the_eager_bits(backend, policy):
+    def run():
+        model, optimizer = wrapped_adamw(LLAMA, policy, backend)
+        train(LLAMA, model, optimizer, range(3))
+        return pw.full_state_dict(model)
 
-    run(1001, 1e-3)
-    graphs = counters["stats"]["unique_graphs"]
-    for count, lr in [(5, 1e-2), (77, 3e-4), (40_003, 1e-3)]:
-        compiled = run(count, lr)
-        with eager():
-            plain = run(count, lr)
-        # The last bit of a square root, or a GPU's fused multiply-add, may tip a rounding the other way.
-        assert (compiled == plain).float().mean() > (0.999 if DEVICE.type == "cpu" else 0.98)
-        torch.testing.assert_close(compiled, plain, rtol=2**-6, atol=lr / 4)
-    assert counters["stats"]["unique_graphs"] == graphs > 0
+    with warnings.catch_warnings(action="error", category=PrecisionWarning):
+        by_kernels = run()
+    with eager():
+        assert_identical(by_kernels, run())
 
 
 @on_ranks("single")
-def test_without_a_compiler_it_runs_eagerly_and_says_so():
-    model, optimizer = wrapped_sgd(Dot(ones()), "bf16_master24", "single", 2**-12, clip=NO_CLIP, dither=False)
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}),
-    ):
-        patch.setattr(fusion, "_failed", False)
-        patch.setattr(fusion, "_compiled", fusion._compiled.__wrapped__)
-        with (
-            pytest.warns(PrecisionWarning, match="updates run eagerly")
-            if DEVICE.type == "cpu"
-            else nullcontext()
-        ):
+def test_a_tensor_is_cut_where_its_noise_changes_key():
+    def run(block):
+        model, optimizer = wrapped_sgd(Dot(ones()), "bf16_sr", "single", 2**-9, clip=NO_CLIP)
+        with patch.object(noise, "BLOCK", block):
             step(model, optimizer, ones())
-    assert exact(model).eq(1 - 2**-12).all()
+        return exact(model)
+
+    whole, cut = run(4096), run(1024)
+    assert torch.equal(whole[:1024], cut[:1024]) and not torch.equal(whole[1024:], cut[1024:])
+    assert all(block.mean().item() == pytest.approx(1 - 2**-9, abs=3e-4) for block in cut.split(1024))
+
+
+@on_ranks("single", policy=RULES)
+def test_a_steps_operations_and_launches_do_not_grow_with_its_tensors(policy):
+    def work(layers):
+        model = pw.wrap_model(nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers))), policy)
+        optimizer = pw.wrap_optimizer(optim.AdamW(model.parameters()), model)
+        model(randn(2)).float().sum().backward()
+        optimizer.step()
+        operations = []
+
+        class Watch(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                operations.append(func)
+                return func(*args, **(kwargs or {}))
+
+        optimizer.param_groups[0]["lr"] /= layers
+        with patch.object(table, "build", wraps=table.build) as launches, Watch():
+            optimizer.step()
+        return len(operations), launches.call_count
+
+    few, many = work(2), work(40)
+    assert few == many and many[1] == 2  # the norm and the update
+
+
+@on_ranks("single")
+def test_state_of_another_size_is_refused():
+    model, optimizer = wrapped_sgd(Dot(ones()), "bf16_sr", "single", clip=NO_CLIP)
+    optimizer.param_groups[0]["momentum"] = 0.9
+    optimizer.state[next(model.parameters())]["momentum_buffer"] = ones()[:100].bfloat16()
+    with pytest.raises(pw.PolicyError, match=r"differ in size: \[100, 4096\]"):
+        step(model, optimizer, ones())
+    assert exact(model).eq(1).all()
+
+
+@on_ranks("single", compiler=["no-such-compiler", "false", "cc -D__builtin_sqrtf=__builtin_fabsf"])
+def test_without_a_sound_compiler_it_runs_eagerly_and_says_so(compiler):
+    if DEVICE.type != "cpu":
+        return
+    model = pw.wrap_model(Dot(ones()), pw.load_policy("bf16_master24", clip=NO_CLIP, dither=False))
+    optimizer = pw.wrap_optimizer(optim.Adam(model.parameters(), 2**-12, betas=(0.5, 0.75), eps=0), model)
+    with (
+        patch.dict(os.environ, CC=compiler),
+        patch.object(fusion, "_update_kernel", functools.cache(fusion._update_kernel.__wrapped__)),
+        patch.object(fusion, "_norm_kernel", functools.cache(fusion._norm_kernel.__wrapped__)),
+        pytest.warns(PrecisionWarning, match="updates run eagerly.*C compiler") as caught,
+    ):
+        hand_set_steps(model, optimizer, [ones() * 2] * 2)
+    assert len(caught) == 1 and optimizer.last_step.grad_norm == 128
+    assert exact(model).sub(1 - 2**-11).abs().max() <= 2**-15
 
 
 @on_ranks("single", limit=[("bf16_master24", 9.1), ("bf16_sr", 8.1), ("bf16_8bit", 6.1)])

@@ -1,0 +1,62 @@
+// The loops around an update or a norm on a CPU. native.py defines the columns of table.py, WIDTH (a row's
+// length) and either UPDATE, the body of update_tile, or READ, which gives element i of `address` as a float.
+
+#include <stdbool.h>
+#include <stdint.h>
+
+static inline float as_float(int32_t bits) { return (union { int32_t i; float f; }){.i = bits}.f; }
+static inline int32_t as_int32_t(float value) { return (union { int32_t i; float f; }){.f = value}.i; }
+
+typedef struct { const int64_t *row; int64_t start, stop; } Tile;
+
+static inline Tile find_tile(const int64_t *table, int64_t rows, int64_t number) {
+    int64_t low = 0, high = rows;
+    while (high - low > 1) {
+        int64_t middle = (low + high) / 2;
+        if (table[middle * WIDTH + FIRST_TILE] <= number) low = middle; else high = middle;
+    }
+    const int64_t *row = table + low * WIDTH;
+    int64_t start = (number - row[FIRST_TILE]) * TILE;
+    return (Tile){row, start, start + TILE < row[COUNT] ? start + TILE : row[COUNT]};
+}
+
+#ifdef UPDATE
+
+static inline void update_tile(const int64_t *row, const float *scalars, int32_t start, int32_t stop) { UPDATE }
+
+void run(const int64_t *table, int64_t rows, int64_t tiles, int64_t threads, const float *scalars) {
+    #pragma omp parallel for num_threads(threads) schedule(dynamic, 16) if (tiles > 16)
+    for (int64_t number = 0; number < tiles; number++) {
+        Tile tile = find_tile(table, rows, number);
+        update_tile(tile.row, scalars + tile.row[SLOT], tile.start, tile.stop);
+    }
+}
+
+#else
+
+enum { LANES = 32 };  // the order of the sum is written out, so that every processor gives the same one
+
+static inline double square(float x) { return (double)x * x; }
+
+static inline double sum_tile(const void *address, int64_t start, int64_t stop) {
+    double lanes[LANES] = {0}, sum = 0;
+    for (; start + LANES <= stop; start += LANES) {
+        #pragma omp simd
+        for (int lane = 0; lane < LANES; lane++) lanes[lane] += square(READ(address, start + lane));
+    }
+    for (; start < stop; start++) sum += square(READ(address, start));
+    for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
+    return sum;
+}
+
+void run(const int64_t *table, int64_t rows, int64_t tiles, int64_t threads, double *of_tiles, double *sums) {
+    #pragma omp parallel for num_threads(threads) schedule(dynamic, 16) if (tiles > 16)
+    for (int64_t number = 0; number < tiles; number++) {
+        Tile tile = find_tile(table, rows, number);
+        of_tiles[number] = sum_tile((const void *)tile.row[ADDRESSES], tile.start, tile.stop);
+    }
+    for (int64_t number = 0; number < tiles; number++)
+        sums[find_tile(table, rows, number).row[SLOT]] += of_tiles[number];
+}
+
+#endif

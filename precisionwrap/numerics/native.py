@@ -1,0 +1,107 @@
+"""Kernels for a CPU: C, built at first use by the system's compiler for the processor at hand."""
+
+import ctypes
+import os
+import platform
+import shlex
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from precisionwrap.numerics import cache, table
+from precisionwrap.numerics.table import Table
+from precisionwrap.numerics.trace import KEY_SIZE, Operation, Trace
+
+NEEDS = "a C compiler: `cc`, or the one that CC names"
+
+# Nothing here changes a result. A fused multiply-add would, and integers must wrap as torch's do.
+_FLAGS = ["-O3", "-march=native", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-trapping-math"]
+if platform.machine() == "x86_64":
+    _FLAGS.append("-mprefer-vector-width=512")
+_GCC_FLAGS = ["-fschedule-insns", "-fsched-pressure"]  # they overlap the slow roots and quotients
+
+_TYPES = {
+    torch.float64: "double",
+    torch.float32: "float",
+    torch.float16: "_Float16",
+    torch.int32: "int32_t",
+    torch.int16: "int16_t",
+    torch.int8: "int8_t",
+    torch.bool: "bool",
+}
+_EXPRESSIONS = {
+    "load": "{0}[index]",
+    "constant": "{0}",
+    "cast": "{0}",
+    "bitcast": "as_{type}({0})",
+    "where": "{0} ? {1} : {2}",
+    "sqrt": "__builtin_sqrtf({0})",
+    "abs": "__builtin_fabsf({0})",
+    "floor": "__builtin_floorf({0})",
+}
+_READS = {
+    torch.float32: "((const float *)address)[i]",
+    torch.bfloat16: "as_float(((const int16_t *)address)[i] << 16)",
+}
+
+
+def update_kernel(trace: Trace) -> Callable[[Table, Tensor], None]:
+    lines = [f"const float scalar{i} = scalars[{i}];" for i in range(trace.scalar_count)]
+    lines += [f"const int32_t key{i} = row[KEY + {i}];" for i in range(KEY_SIZE)]
+    for column, (i, dtype) in enumerate(trace.tensors.items()):
+        lines.append(f"{_TYPES[dtype]} *tensor{i} = (void *)row[ADDRESSES + {column}];")
+    lines.append('_Pragma("omp simd") for (int32_t index = start; index < stop; index++) {')
+    lines += [f"{_TYPES[op.dtype]} {name} = {_expression(op)};" for op, name in trace.results.items()]
+    lines += ["{}[index] = {};".format(*store.operands) for store in trace.stores]
+    run = _load("UPDATE " + " \\\n".join([*lines, "}"]), len(trace.tensors))
+    return lambda rows, scalars: _call(run, rows, scalars)
+
+
+def norm_kernel(dtype: torch.dtype) -> Callable[[Table, Tensor], None]:
+    """It writes each row's sum of squares to its slot in an fp64 tensor of zeros."""
+    run = _load(f"READ(address, i) {_READS[dtype]}", 1)
+    return lambda rows, sums: _call(run, rows, sums.new_empty(rows.tiles), sums)
+
+
+def _expression(operation: Operation) -> str:
+    template = _EXPRESSIONS.get(operation.kind, f"{{0}} {operation.kind} {{1}}")
+    return template.format(*operation.operands, type=_TYPES[operation.dtype])
+
+
+def _call(run: Callable[..., object], rows: Table, *tensors: Tensor) -> None:
+    counts = map(ctypes.c_int64, (rows.rows, rows.tiles, torch.get_num_threads()))
+    cells, *addresses = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (rows.cells, *tensors))
+    run(cells, *counts, *addresses)
+
+
+def _load(definition: str, tensor_count: int) -> Callable[..., object]:
+    names = ("FIRST_TILE", "COUNT", "SLOT", "KEY", "ADDRESSES", "TILE")
+    definitions = [f"{name} {getattr(table, name)}" for name in names]
+    definitions += [f"WIDTH {table.ADDRESSES + tensor_count}", definition]
+    source = "".join(f"#define {line}\n" for line in definitions)
+    source += Path(__file__).with_suffix(".c").read_text()
+    # The compiler's own macros name its version and the processor's features, so unlike nodes can share a cache.
+    macros = _compile("", "-dM", "-E")
+    tuning = [] if "__clang__" in macros else _GCC_FLAGS
+    identity = " ".join([macros, *_FLAGS, *tuning, source])
+    library = cache.file_for(identity, ".so", lambda path: _build(source, path, tuning))
+    return ctypes.CDLL(str(library)).run
+
+
+def _build(source: str, path: Path, tuning: list[str]) -> None:
+    options = (*tuning, "-shared", "-fPIC", "-o", str(path), "-lm")
+    try:
+        _compile(source, "-fopenmp", *options)  # with gcc on Linux, these are torch's own threads
+    except RuntimeError:
+        _compile(source, "-fopenmp-simd", *options)  # one thread, as with Apple's clang
+
+
+def _compile(source: str, *options: str) -> str:
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, "-x", "c", "-", *options]
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{command[0]} failed: {done.stderr or done.returncode}")
+    return done.stdout

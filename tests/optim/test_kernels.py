@@ -1,0 +1,73 @@
+"""The kernels that are written from the eager code, and the cache that holds them."""
+
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from precisionwrap.numerics import cache, gpu, native, table
+from tests.helpers import DEVICE
+from tests.optim.kernel_cases import MIXES, SHAPES, assert_sums_as_eager, assert_updates_as_eager
+
+CPU = torch.device("cpu")
+BUILDER = native if DEVICE.type == "cpu" else gpu
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_an_update_gives_the_eager_bits(mix):
+    assert_updates_as_eager(BUILDER, mix, DEVICE)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_sums_of_squares_are_those_of_fp64(dtype):
+    assert_sums_as_eager(BUILDER, dtype, DEVICE)
+
+
+def test_threads_change_no_bit():
+    shapes, before, sums = [*SHAPES, (40 * table.TILE + 5, 1)], torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            sums.append(assert_sums_as_eager(native, torch.float32, CPU, shapes))
+        assert_updates_as_eager(native, "bf16_sr", CPU, shapes)
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*sums, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux alone")
+@pytest.mark.parametrize("check", ["interpret", "compile"])
+def test_triton_without_a_gpu(check):
+    subprocess.run(
+        [sys.executable, "-m", "tests.optim.triton_checks", check],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": str(int(check == "interpret"))},
+        check=True,
+    )
+
+
+def test_builders_that_race_each_see_a_whole_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    all_are_writing = threading.Barrier(4, timeout=30)
+
+    def make(path):
+        with path.open("a") as file:
+            print("half", end="", file=file, flush=True)
+            all_are_writing.wait()
+            print(" and half", end="", file=file)
+
+    with ThreadPoolExecutor(4) as pool:
+        seen = list(pool.map(lambda _: cache.file_for("one", ".txt", make).read_text(), range(4)))
+    assert seen == ["half and half"] * 4
+    assert list((tmp_path / "precisionwrap").iterdir()) == [cache.file_for("one", ".txt", pytest.fail)]
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert_updates_as_eager(native, "sgd", CPU)
