@@ -38,7 +38,8 @@ def update(kernel: Callable[..., None], unbiased: bool, jobs: Sequence[Job], dev
     for dtypes, some in alike.items():
         launch = None
         if not torch_private.compile_is_disabled():
-            launch = _update_kernel(kernel, type(some[0].scalars), unbiased, dtypes, device)
+            scalars: Any = type(some[0].scalars)
+            launch = _update_kernel(kernel, scalars, unbiased, dtypes, device)
         for job in some if launch is None else launch_update(launch, some, device):
             update_eagerly(kernel, unbiased, job)
 
@@ -117,9 +118,8 @@ def _builder(device: torch.device) -> ModuleType:
 def _update_kernel(
     kernel: Callable[..., None], scalars: type, unbiased: bool, dtypes: Dtypes, device: torch.device
 ) -> Launch | None:
-    trace = trace_update(kernel, scalars, unbiased, dtypes)
     try:
-        launch = _builder(device).update_kernel(trace)
+        launch = _builder(device).update_kernel(trace_update(kernel, scalars, unbiased, dtypes))
         _try_out(launch, kernel, scalars, unbiased, dtypes, device)
     except Exception as error:  # compilers fail in many ways, and no tensor of the user's has been touched
         cause = str(error).strip().partition("\n")[0]
@@ -154,7 +154,7 @@ def _try_out(
     """Raise unless a newly built kernel gives the eager code's bits here. It costs a process one wait."""
     sample = torch.linspace(0.01, 100, table.TILE + 3, dtype=torch.float32, device="cpu")
     numbers = scalars(*(0.9 / (i + 1) for i in range(len(scalars._fields))))
-    expected = [dtype and sample.roll(1000 * i).to(dtype) for i, dtype in enumerate(dtypes)]
+    expected = [None if dtype is None else sample.roll(1000 * i).to(dtype) for i, dtype in enumerate(dtypes)]
     got = [t if t is None else t.to(device, copy=True) for t in expected]
     key = noise.key(0, 1, "", 0)
     launch_update(launch, [Job(numbers, key, got)], device)

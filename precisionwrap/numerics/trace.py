@@ -58,7 +58,7 @@ def trace_update(
         scalars(*(Value(trace, f"scalar{i}", torch.float32) for i in range(trace.scalar_count))),
         noise.at(key, index),
         unbiased,
-        *(dtype and Memory(trace, f"tensor{i}", dtype) for i, dtype in enumerate(dtypes)),
+        *(None if dtype is None else Memory(trace, f"tensor{i}", dtype) for i, dtype in enumerate(dtypes)),
     )
     return trace
 

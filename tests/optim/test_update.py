@@ -26,7 +26,6 @@ from tests.helpers import (
     on_ranks,
     rank,
     step,
-    tensor,
     wrapped_sgd,
 )  # fmt: skip
 from tests.zoo import LLAMA, llama, randn, train, wrapped_adamw
