@@ -1,5 +1,6 @@
 """What the package raises and warns."""
 
+import contextlib
 import difflib
 import inspect
 import warnings
@@ -24,7 +25,7 @@ class PrecisionWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn from the user's own line, however deep in the package the cause was found."""
 
-    ours = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
+    ours = (str(Path(__file__).parent), str(Path(torch.__file__).parent), contextlib.__file__)
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_back is not None and frame.f_code.co_filename.startswith(ours):
         frame, level = frame.f_back, level + 1
