@@ -1,5 +1,5 @@
 // The loops around an update or a norm on a CPU. native.py defines the columns of table.py, WIDTH (a row's
-// length) and either UPDATE, the body of update_tile, or READ, which gives element i of `address` as a float.
+// length) and either UPDATE, the body of update_tile, or the norm's Element and its AS_FLOAT.
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -34,17 +34,19 @@ void run(const int64_t *table, int64_t rows, int64_t tiles, int64_t threads, con
 
 #else
 
+enum { AHEAD = 2048 };
 enum { LANES = 32 };  // the order of the sum is written out, so that every processor gives the same one
 
-static inline double square(float x) { return (double)x * x; }
+static inline double square(Element x) { return (double)AS_FLOAT(x) * AS_FLOAT(x); }
 
-static inline double sum_tile(const void *address, int64_t start, int64_t stop) {
+static inline double sum_tile(const Element *address, int64_t start, int64_t stop) {
     double lanes[LANES] = {0}, sum = 0;
     for (; start + LANES <= stop; start += LANES) {
+        __builtin_prefetch(address + start + AHEAD);  // the processor's own stops at each page
         #pragma omp simd
-        for (int lane = 0; lane < LANES; lane++) lanes[lane] += square(READ(address, start + lane));
+        for (int lane = 0; lane < LANES; lane++) lanes[lane] += square(address[start + lane]);
     }
-    for (; start < stop; start++) sum += square(READ(address, start));
+    for (; start < stop; start++) sum += square(address[start]);
     for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
     return sum;
 }
@@ -53,7 +55,7 @@ void run(const int64_t *table, int64_t rows, int64_t tiles, int64_t threads, dou
     #pragma omp parallel for num_threads(threads) schedule(dynamic, 16) if (tiles > 16)
     for (int64_t number = 0; number < tiles; number++) {
         Tile tile = find_tile(table, rows, number);
-        of_tiles[number] = sum_tile((const void *)tile.row[ADDRESSES], tile.start, tile.stop);
+        of_tiles[number] = sum_tile((const Element *)tile.row[ADDRESSES], tile.start, tile.stop);
     }
     for (int64_t number = 0; number < tiles; number++)
         sums[find_tile(table, rows, number).row[SLOT]] += of_tiles[number];

@@ -43,8 +43,8 @@ _EXPRESSIONS = {
     "floor": "__builtin_floorf({0})",
 }
 _READS = {
-    torch.float32: "((const float *)address)[i]",
-    torch.bfloat16: "as_float(((const int16_t *)address)[i] << 16)",
+    torch.float32: ["Element float", "AS_FLOAT(x) x"],
+    torch.bfloat16: ["Element int16_t", "AS_FLOAT(x) as_float(x << 16)"],
 }
 
 
@@ -56,13 +56,13 @@ def update_kernel(trace: Trace) -> Callable[[Table, Tensor], None]:
     lines.append('_Pragma("omp simd") for (int32_t index = start; index < stop; index++) {')
     lines += [f"{_TYPES[op.dtype]} {name} = {_expression(op)};" for op, name in trace.results.items()]
     lines += ["{}[index] = {};".format(*store.operands) for store in trace.stores]
-    run = _load("UPDATE " + " \\\n".join([*lines, "}"]), len(trace.tensors))
+    run = _load(["UPDATE " + " \\\n".join([*lines, "}"])], len(trace.tensors))
     return lambda rows, scalars: _call(run, rows, scalars)
 
 
 def norm_kernel(dtype: torch.dtype) -> Callable[[Table, Tensor], None]:
     """It writes each row's sum of squares to its slot in an fp64 tensor of zeros."""
-    run = _load(f"READ(address, i) {_READS[dtype]}", 1)
+    run = _load(_READS[dtype], 1)
     return lambda rows, sums: _call(run, rows, sums.new_empty(rows.tiles), sums)
 
 
@@ -77,10 +77,10 @@ def _call(run: Callable[..., object], rows: Table, *tensors: Tensor) -> None:
     run(cells, *counts, *addresses)
 
 
-def _load(definition: str, tensor_count: int) -> Callable[..., object]:
+def _load(own_definitions: list[str], tensor_count: int) -> Callable[..., object]:
     names = ("FIRST_TILE", "COUNT", "SLOT", "KEY", "ADDRESSES", "TILE")
     definitions = [f"{name} {getattr(table, name)}" for name in names]
-    definitions += [f"WIDTH {table.ADDRESSES + tensor_count}", definition]
+    definitions += [f"WIDTH {table.ADDRESSES + tensor_count}", *own_definitions]
     source = "".join(f"#define {line}\n" for line in definitions)
     source += Path(__file__).with_suffix(".c").read_text()
     # The compiler's own macros name its version and the processor's features, so unlike nodes can share a cache.

@@ -79,7 +79,7 @@ def to_int8_moments(
     target = (m.abs() / ((root + _ROOT_STEP) * bound)).clamp(max=1) * _RATIO_CODES**2
     code = sqrt(target).floor()
     code = torch.where(_uniform(m_noise) * (2 * code + 1) < target - code * code, code + 1, code)
-    return torch.where(m < 0, -code, code), (_bits(root + _ROOT_OFFSET) >> 20) - _ROOT_BIAS - 128
+    return torch.where(m < 0, -code, code), torch.where(up, below + 1, below) - 128
 
 
 def from_int8_moments(m_code: Tensor, v_code: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
