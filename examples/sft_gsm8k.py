@@ -2,7 +2,7 @@
 
     python examples/sft_gsm8k.py GSM8K --dtype float32    # the reference
     python examples/sft_gsm8k.py GSM8K                    # bf16: next to nothing
-    precisionwrap doctor --out report examples/sft_gsm8k.py GSM8K --steps 12 --held-out 1
+    precisionwrap doctor --out report examples/sft_gsm8k.py GSM8K --steps 6 --held-out 1
     python examples/sft_gsm8k.py GSM8K --policy bf16_sr
 
 GSM8K is a folder with train.jsonl and test.jsonl from https://github.com/openai/grade-school-math.
