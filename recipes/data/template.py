@@ -85,7 +85,7 @@ class Template:
         self._choose_form()
         self.shows_tools = CALLED in self.probe([QUESTION, REPLY], TOOLS)
         self._knows_developer = RESULT in self.probe([{"role": "developer", "content": RESULT}, QUESTION])
-        anonymous = [
+        anonymous: list[Any] = [
             CALL | {"tool_calls": [{"type": "function", "function": _CALL["function"]}]},
             {"role": "tool", "content": RESULT},
         ]
