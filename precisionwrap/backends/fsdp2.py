@@ -57,11 +57,15 @@ class Fsdp2(ShardedBackend):
             wrapper.reshard()
 
     def _reset(self) -> None:
+        # torch 2.16 drops the gradients here, but those of earlier micro-batches outlive a failed forward.
+        grads = [shard.param.grad for shard in self.shards]
         self.wrappers[self._root_unit].reset_iter_state()
+        for shard, grad in zip(self.shards, grads, strict=True):
+            shard.param.grad = grad
         for unit in self.wrappers:
             for param in self._params_of(unit):
                 if hasattr(param, "_unsharded_param"):
-                    param.unsharded_param.grad = param.unsharded_accumulated_grad = None
+                    param.unsharded_param.grad = None
 
     def _show_shards(self) -> None:
         for param in self._gathered_params():

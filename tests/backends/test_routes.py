@@ -215,3 +215,15 @@ def test_a_backward_to_named_shards_is_refused(backend):
     model, optimizer = wrapped_sgd(Coder(), "fp32", backend)
     with pytest.raises(pw.PolicyError, match="Leave inputs out"):
         optimizer.backward(model(batch()).sum(), inputs=list(model.parameters()))
+
+
+@on_ranks(shard=["zero2", "zero3"])
+def test_a_failed_forward_keeps_the_gradients_so_far(backend, shard):
+    model = pw.wrap_model(Coder(), "fp32", {"name": backend, "shard": shard})
+    (model(batch()).sum() / 2).backward()
+    hook = model.blocks[1].down.register_forward_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(batch())
+    hook.remove()
+    (model(batch()).sum() / 2).backward()
+    assert distance(pw.full_grads(model), plain_gradients(lambda model, x: model(x).sum().backward())) < 1e-6
