@@ -9,6 +9,7 @@ import tempfile
 import traceback
 import warnings
 from multiprocessing.connection import wait
+from unittest import mock
 
 import pytest
 import torch
@@ -88,7 +89,8 @@ def _serve(rank, size, folder, pipe):
     while True:
         function, args = pickle.loads(pipe.recv_bytes())
         try:
-            reply = pickle.dumps((None, function(*args)))
+            with mock.patch.dict(os.environ):  # trainers set variables that later tests must not see
+                reply = pickle.dumps((None, function(*args)))
         except BaseException as error:
             # pytest does not rewrite assertions here, so show the values that it would have.
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)

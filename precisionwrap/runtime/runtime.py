@@ -81,7 +81,8 @@ class Runtime:
     @torch_private.never_compiled
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         self.gradients.before_forward()
-        rewrap_kept(self.plan.kept)
+        # If the model itself is kept, its forward is now an entry, which must stay outermost.
+        rewrap_kept(module for module in self.plan.kept if module is not self.model)
         if not torch_private.in_backward():
             self.backend.check_storage()
         if torch.is_grad_enabled():

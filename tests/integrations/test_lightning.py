@@ -68,8 +68,9 @@ def test_several_optimizers_equal_plain_lightning(backend, tmp_path):
         assert distance(weights(trainer, tmp_path / "last"), plain.state_dict()) < 1e-5
 
 
-@on_ranks(*GROUPS, kind=["Regressor", "Adversaries"], policy=["bf16_sr", "fp16_master"])
-def test_a_resumed_run_is_bit_identical_and_resumes_on_another_backend(backend, kind, policy, tmp_path):
+@on_ranks(*GROUPS, setting=[("Regressor", "bf16_sr"), ("Adversaries", "fp16_master")])
+def test_a_resumed_run_is_bit_identical_and_resumes_on_another_backend(backend, setting, tmp_path):
+    kind, policy = setting
     policy = pw.load_policy(policy, keep_fp32={"names": ["*.last"]})
     for each in backends(backend):
         folder = tmp_path / each

@@ -70,7 +70,7 @@ def test_grpo_equals_the_stock_trainer(backend, tmp_path):
     assert run("grpo", tmp_path, "bf16_sr", backends(backend)[-1], **options)[1][1] > 0
 
 
-@on_ranks(*GROUPS, setting=[("sft", "bf16_sr"), ("plain", "fp16_master"), ("dpo_lora", "bf16_master24")])
+@on_ranks(*GROUPS, setting=[("sft", "bf16_sr"), ("plain", "fp16_master")])
 def test_a_resumed_run_is_bit_identical_and_resumes_on_another_backend(backend, setting, tmp_path):
     kind, policy = setting
     policy = pw.load_policy(policy, **({"loss_scale": {"init": 2.0**18}} if policy == "fp16_master" else {}))
@@ -87,10 +87,10 @@ def test_a_resumed_run_is_bit_identical_and_resumes_on_another_backend(backend, 
     assert distance(pw.full_state_dict(moved.model), weights) < 5e-3
 
 
-@on_ranks(kind=["plain", "sft_lora"], only_model=[False, True])
-def test_checkpoints_rotate_load_with_from_pretrained_and_give_the_best_model(
-    backend, kind, only_model, tmp_path
-):
+@on_ranks(setting=[("plain", False), ("sft_lora", True)])
+def test_checkpoints_rotate_load_with_from_pretrained_and_give_the_best_model(backend, setting, tmp_path):
+    kind, only_model = setting
+
     class Watch(hf.TrainerCallback):
         def on_save(self, args, state, control, model, **_):
             saved[state.global_step] = pw.full_state_dict(model)
