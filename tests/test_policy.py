@@ -14,7 +14,7 @@ import precisionwrap as pw
 from precisionwrap.policy import as_plain
 from precisionwrap.policy.sources import load_backend, preset_names, preset_path
 
-PRESETS = "bf16_8bit bf16_autocast bf16_master24 bf16_pure bf16_sr fp16_master fp32 fp32_master fp8"
+PRESETS = "bf16_8bit bf16_autocast bf16_lean bf16_master24 bf16_pure bf16_sr fp16_master fp32 fp32_master fp8"
 
 
 def test_the_default_is_fp32_master():

@@ -7,8 +7,8 @@ accumulate_dtype: null
 buffer_dtype: float32
 output_dtype: float32
 autocast: null
-keep_fp32: {norms: true, classes: [], names: []}
-clip: {max_norm: 1.0, norm_type: 2.0}
+keep_fp32: {norms: true, classes: [], names: [], outputs: []}
+clip: {max_norm: 1.0, norm_type: 2.0, max_growth: null}
 loss_scale: null
 max_skipped_steps: 50
 update: stochastic
@@ -16,3 +16,5 @@ state_dtype: null
 dither: true
 seed: 0
 float8: null
+update_in_backward: false
+reproducible: false

@@ -14,7 +14,7 @@ from precisionwrap.checkpoint.folder import STATE_FILE
 from precisionwrap.checkpoint.optimizer_state import Conversions, OptimizerState
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some, warn
-from precisionwrap.policy import as_plain
+from precisionwrap.policy import Policy, as_plain
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.values import full_precision, store
@@ -41,10 +41,9 @@ def load_checkpoint(
             moments.check(state["optimizer"])
     frozen.require_same(runtime, state.get("frozen", {}), path)
 
+    saved = as_plain(Policy(**manifest["policy"]))  # a field that it predates takes its default
     changes = [
-        f"{key} was {manifest['policy'][key]}"
-        for key, value in as_plain(runtime.policy).items()
-        if manifest["policy"].get(key, value) != value
+        f"{key} was {saved[key]}" for key, value in as_plain(runtime.policy).items() if saved[key] != value
     ]
     # Under its own policy a checkpoint holds every bit. Under another it may need dither, which must be fresh.
     runtime.reloads = state.get("reloads", 0) + (1 if changes else 0)

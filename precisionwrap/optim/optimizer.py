@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
@@ -16,11 +16,11 @@ from precisionwrap.backends import lockstep
 from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.libraries import torchao
-from precisionwrap.optim import guards, rules, stock, update
+from precisionwrap.optim import guards
 from precisionwrap.optim.clip import EPSILON
 from precisionwrap.optim.moment_range import MomentRange
 from precisionwrap.optim.norm import measure
-from precisionwrap.policy import has_update_rule
+from precisionwrap.optim.parts import Part, find_parts
 from precisionwrap.runtime.gradients import Gradients
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.shard import Shard
@@ -31,14 +31,6 @@ class StepReport:
     grad_norm: float  # unscaled, before clipping
     skipped: bool
     loss_scale: float  # the one that this step's gradients carried
-
-
-class _Part(NamedTuple):
-    """One inner optimizer, a model whose update rule it follows, and the trainable shards that it holds."""
-
-    optimizer: Optimizer
-    runtime: Runtime
-    shards: list[Shard]
 
 
 def _combine(norms: Sequence[float], norm_type: float) -> float:
@@ -167,7 +159,7 @@ class WrappedOptimizer(Optimizer):
             return
         self._counts = {"steps": self._counts["steps"] + 1, "skipped_in_a_row": 0}
         for part in parts:
-            self._update(part, {shard: factors[shard] for shard in part.shards})
+            part.step({shard: factors[shard] for shard in part.shards}, self._counts["steps"])
 
     def _measure(self, shards: list[Shard]) -> tuple[StepReport, str | None]:
         """The step's one read from the device. Also returns the name of a gradient that is not finite."""
@@ -217,15 +209,6 @@ class WrappedOptimizer(Optimizer):
             torch_private.mark_stepped(inner)
         self._runtimes[0].scaler.update(skipped)
 
-    def _update(self, part: _Part, factors: dict[Shard, float]) -> None:
-        policy = part.runtime.policy
-        if has_update_rule(policy):  # the kernel applies the factors as it reads
-            update.step(part.optimizer, policy, factors)
-            return
-        for runtime in self._runtimes:
-            runtime.gradients.mark_unscaled(factors)
-        stock.step(part.optimizer, factors, part.runtime.world.device, policy.seed, self._counts["steps"])
-
     def _gradients_of(self, shard: Shard) -> Gradients:
         return self._homes[id(shard.param)][0].gradients
 
@@ -241,37 +224,8 @@ class WrappedOptimizer(Optimizer):
         if self._policy.loss_scale is None:
             warn(f"Step {self._counts['steps'] + 1} was skipped on every rank: {cause}.")
 
-    def _parts(self) -> list[_Part]:
-        """Checked on every step, since groups are live."""
-        parts, seen = [], set()
-        for inner in self.optimizers:
-            homes = [self._home(param) for param in guards.params_of(inner)]
-            trainable = [(runtime, shard) for runtime, shard in homes if shard.plan.trainable]
-            runtimes = list(dict.fromkeys(runtime for runtime, _ in trainable)) or self._runtimes[:1]
-            if len({(r.policy.update, r.policy.state_dtype) for r in runtimes}) > 1:
-                raise PolicyError(
-                    "One optimizer holds models with different update rules. Give each its own."
-                )
-            for runtime in runtimes:
-                guards.refuse_shape_dependent(inner, runtime)
-            if has_update_rule(runtimes[0].policy):
-                rules.rule_for(inner, runtimes[0].policy)
-            for _, shard in trainable:
-                if shard in seen:
-                    raise PolicyError(f"{shard.name} is held twice, so it would step twice. List it once.")
-                seen.add(shard)
-            parts.append(_Part(inner, runtimes[0], [shard for _, shard in trainable]))
-        return parts
-
-    def _home(self, param: Tensor) -> tuple[Runtime, Shard]:
-        if id(param) not in self._homes:
-            guards.refuse_stale(param)
-            raise PolicyError(
-                f"The optimizer holds a tensor of shape {list(param.shape)} from outside the model, whose "
-                "gradient no rank would share. Make it a parameter of the model, or wrap its module and "
-                "pass both models."
-            )
-        return self._homes[id(param)]
+    def _parts(self) -> list[Part]:
+        return find_parts(self.optimizers, self._homes, self._runtimes[0])
 
     def own_state(self) -> dict[str, Any]:
         return {**self._counts, "loss_scale": self._runtimes[0].scaler.state_dict()}
@@ -297,14 +251,8 @@ class WrappedOptimizer(Optimizer):
             raise PolicyError(
                 f"The state is of {len(saved)} optimizers, but this one wraps {len(self.optimizers)}."
             )
-        for (inner, runtime, _), state in zip(self._parts(), saved, strict=True):
-            inner.load_state_dict(state)
-            if has_update_rule(runtime.policy):  # torch has just cast the moments to their weights' dtype
-                indices = [index for group in state["param_groups"] for index in group["params"]]
-                for param, index in zip(guards.params_of(inner), indices, strict=True):
-                    for name, value in state["state"].get(index, {}).items():
-                        if name in rules.MOMENTS and value is not None:
-                            inner.state[param][name] = value.to(param.device, copy=True)
+        for part, state in zip(self._parts(), saved, strict=True):
+            part.load_state_dict(state)
         if ours:
             self.load_own_state(ours)
             for index, (_, shard) in enumerate(self._homes.values()):

@@ -12,11 +12,15 @@ from precisionwrap.policy import fields
 
 @dataclass(frozen=True, kw_only=True)
 class KeepFp32:
-    """What is stored and computed in fp32, whatever the rest of the policy says."""
+    """What is stored and computed in fp32, whatever the rest of the policy says.
+
+    A linear layer in `outputs` is stored as any other, and only returns its product unrounded.
+    """
 
     norms: bool = True
     classes: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         fields.assign(
@@ -24,15 +28,20 @@ class KeepFp32:
             norms=fields.flag("keep_fp32.norms", self.norms),
             classes=fields.patterns("keep_fp32.classes", self.classes),
             names=fields.patterns("keep_fp32.names", self.names),
+            outputs=fields.patterns("keep_fp32.outputs", self.outputs),
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Clip:
-    """Clipping by the norm of the whole gradient. `max_norm=None` measures without clipping."""
+    """Clipping by the norm of the whole gradient. `max_norm=None` measures without clipping.
+
+    `max_growth` bounds each tensor's own norm by that many times its running mean, and needs no global norm.
+    """
 
     max_norm: float | None = 1.0
     norm_type: float = 2.0
+    max_growth: float | None = None
 
     def __post_init__(self) -> None:
         if self.max_norm is not None:
@@ -41,6 +50,8 @@ class Clip:
             except PolicyError as error:
                 raise PolicyError(f"{error} null turns clipping off.") from None
         fields.assign(self, norm_type=fields.positive("clip.norm_type", self.norm_type))
+        if self.max_growth is not None:
+            fields.assign(self, max_growth=_max_growth(self.max_growth))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +102,8 @@ class Policy:
         dither: Fill the new low bits of weights that arrive in 16 bits with noise.
         seed: Of rounding and dither noise. torch's generator is never used.
         float8: Run suitable linear layers in float8. `None` converts nothing.
+        update_in_backward: Use and free each gradient as soon as it is final.
+        reproducible: Add gradients in an order that depends on neither the backend nor the number of ranks.
     """
 
     param_dtype: torch.dtype = torch.float32
@@ -109,6 +122,8 @@ class Policy:
     dither: bool = True
     seed: int = 0
     float8: Float8 | None = None
+    update_in_backward: bool = False
+    reproducible: bool = False
 
     def __new__(cls, *args: Any, **values: Any) -> "Policy":
         # Runs before the generated __init__, whose TypeError would suggest nothing.
@@ -135,7 +150,12 @@ class Policy:
             dither=fields.flag("dither", self.dither),
             seed=fields.integer("seed", self.seed, 0),
             float8=None if self.float8 is None else fields.section("float8", self.float8, Float8),
+            update_in_backward=fields.flag("update_in_backward", self.update_in_backward),
+            reproducible=fields.flag("reproducible", self.reproducible),
         )
+        self._refuse_conflicts()
+
+    def _refuse_conflicts(self) -> None:
         if self.update != "nearest" and self.param_dtype != torch.bfloat16:
             raise PolicyError(
                 f"update is {self.update!r}, which rounds into bf16 weights, but param_dtype is "
@@ -145,6 +165,21 @@ class Policy:
             raise PolicyError(
                 f"update is 'master24', which shows its weights as bf16, but compute_dtype is "
                 f"{fields.dtype_name(self.compute_dtype)}. Set compute_dtype: bfloat16."
+            )
+        if self.update_in_backward and self.clip.max_norm is not None:
+            raise PolicyError(
+                "update_in_backward changes weights before the whole gradient's norm is known, but "
+                f"clip.max_norm is {self.clip.max_norm}. Set clip: {{max_norm: null, max_growth: 2.0}}."
+            )
+        if self.update_in_backward and self.loss_scale is not None:
+            raise PolicyError(
+                "update_in_backward changes weights before it is known whether the step overflows, which "
+                "loss_scale needs. Compute in bfloat16 with loss_scale: null, or set update_in_backward: false."
+            )
+        if self.reproducible and self.reduce_dtype != torch.float32:
+            raise PolicyError(
+                f"reproducible adds gradients in fp32, but reduce_dtype is {fields.dtype_name(self.reduce_dtype)}. "
+                "Set reduce_dtype: float32. Gradients still travel in the dtype that they were computed in."
             )
 
 
@@ -162,6 +197,16 @@ def _loss_scale(value: object) -> float | DynamicScale | None:
     if isinstance(value, int | float):
         return fields.positive("loss_scale", value, finite=True)
     return fields.section("loss_scale", value, DynamicScale)
+
+
+def _max_growth(value: object) -> float:
+    growth = fields.positive("clip.max_growth", value, finite=True)
+    if growth <= 1:
+        raise PolicyError(
+            f"clip.max_growth is {value!r}, so a tensor's norm could only ever fall. Use a number above 1, "
+            "such as 2.0, or null."
+        )
+    return growth
 
 
 def has_update_rule(policy: Policy) -> bool:
