@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -80,15 +81,19 @@ def _portable(error: Exception | None) -> Exception | None:
         return RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def connect(mesh: DeviceMesh | None = None) -> World:
-    """Use the existing process group, or start the one that a launcher's variables describe."""
+def connect(mesh: DeviceMesh | None = None, timeout: timedelta | None = None) -> World:
+    """Use the existing process group, or start the one that a launcher's variables describe.
+
+    In a group started here, `timeout` is how long a rank waits for the others. Without it, torch gives
+    NCCL 10 minutes and gloo 30.
+    """
     if mesh is not None:
         _require_data_parallel(mesh)
     device = _local_device(mesh)
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return World(device)
-        _start_group(device, **_store_for_this_attempt())
+        _start_group(device, timeout=timeout, **_store_for_this_attempt(timeout))
     group = dist.group.WORLD if mesh is None else _group_of(mesh)
     return World(device, dist.get_rank(group), dist.get_world_size(group), group)
 
@@ -111,13 +116,13 @@ def ensure_group(world: World) -> None:
         _start_group(world.device, store=dist.HashStore(), rank=0, world_size=1)
 
 
-def _store_for_this_attempt() -> dict[str, Any]:
+def _store_for_this_attempt(timeout: timedelta | None) -> dict[str, Any]:
     """torchrun keeps its store across restarts, and an early rank would read a dead peer's address from it."""
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     # Each node counts its own restarts, so on several the count is no common name. See docs/multi-node.md.
     if attempt == "0" or os.environ.get("GROUP_WORLD_SIZE") != "1":
         return {}
-    store, rank, size = next(dist.rendezvous("env://"))
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout or dist.default_pg_timeout))
     return {"store": dist.PrefixStore(f"attempt-{attempt}", store), "rank": rank, "world_size": size}
 
 
