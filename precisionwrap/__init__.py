@@ -7,6 +7,7 @@ from precisionwrap.describe import describe
 from precisionwrap.errors import CheckpointError, PolicyError, PrecisionWarning
 from precisionwrap.integrations import wrap_trainer
 from precisionwrap.optim.clip import clip_grad_norm_
+from precisionwrap.optim.ema import Ema
 from precisionwrap.optim.groups import param_groups
 from precisionwrap.optim.optimizer import wrap_optimizer
 from precisionwrap.policy import BackendConfig, Policy
@@ -19,6 +20,7 @@ __version__ = "0.2.0"
 __all__ = [
     "BackendConfig",
     "CheckpointError",
+    "Ema",
     "Policy",
     "PolicyError",
     "PrecisionWarning",

@@ -15,7 +15,7 @@ from tests.zoo import LLAMA, ids
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # The pages on the doctor and the recipes are run by those parts' own tests.
-LIBRARY = ("README", "api", "backends", "checkpoints", "choosing-a-policy", "migrating", "policy")
+LIBRARY = ("README", "api", "backends", "checkpoints", "choosing-a-policy", "ema", "migrating", "policy")
 SNIPPETS = [
     pytest.param(code, id=page.stem)
     for page in PAGES

@@ -10,10 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from precisionwrap.checkpoint import folder, frozen
+from precisionwrap.checkpoint.average import AverageState
 from precisionwrap.checkpoint.folder import STATE_FILE
 from precisionwrap.checkpoint.optimizer_state import Conversions, OptimizerState
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some, warn
+from precisionwrap.optim.ema import Ema, averages_of
 from precisionwrap.policy import Policy, as_plain
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.runtime.runtime import Runtime, runtime_of
@@ -22,14 +24,21 @@ from precisionwrap.shards.values import full_precision, store
 
 @torch.no_grad()
 def load_checkpoint(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    ema: Ema | None = None,
 ) -> Any:
     """Load a checkpoint from any backend, world size and policy. Returns its `extra`. Collective.
 
-    Every check comes first, so an error leaves the model and the optimizer as they were.
+    Every check comes first, so an error leaves the model, the optimizer and the average as they were.
     """
     runtime = runtime_of(model)
     world = runtime.world
+    with world.together():
+        runtime.refuse_while_applied("load_checkpoint()")
+        average = None if ema is None else AverageState(ema, runtime)
     manifest, data = folder.verify(Path(path), world)
     with world.together():
         reader, state = Reader(data), read_state(data)
@@ -39,6 +48,8 @@ def load_checkpoint(
             raise CheckpointError(f"{path} holds no optimizer state. Load it without the optimizer.")
         if moments:
             moments.check(state["optimizer"])
+        if average:
+            average.check(state.get("average"), path)
     frozen.require_same(runtime, state.get("frozen", {}), path)
 
     saved = as_plain(Policy(**manifest["policy"]))  # a field that it predates takes its default
@@ -53,7 +64,16 @@ def load_checkpoint(
         rebuilt = _load_model(runtime, reader, state["origins"], converted)
         if moments:
             moments.restore(state["optimizer"], reader, converted)
+        if average:
+            average.restore(state["average"], reader)
 
+    if average:
+        average.warn_if_converted(state["average"], path)
+    elif averages_of(runtime):
+        warn(
+            f"{path} was loaded without ema, so the model's Ema still averages the weights from before. "
+            "Pass ema=ema, or build the Ema after loading."
+        )
     if changes:
         done = sorted(
             {f"{what} from {dtype_name(a)} to {dtype_name(b)}" for what, a, b in converted} | rebuilt

@@ -28,6 +28,8 @@ def gather_origins(runtime: Runtime) -> dict[str, Any]:
             for indices, numbers in (part[shard.name] for part in parts if shard.name in part):
                 values[indices] = torch.tensor(numbers)
             dithered = dtype_name(plan.original_dtype) if plan.dithered else None
+            if runtime.applied_average and plan.storage != torch.float32 and not plan.hidden_bits:
+                dithered = dtype_name(plan.storage)  # the average was rounded with noise, to the same effect
             origins[shard.name] = {"values": values, "dithered": dithered}
     return origins
 

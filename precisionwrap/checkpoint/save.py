@@ -14,11 +14,13 @@ from torch.optim import Optimizer
 
 from precisionwrap.base.nested import tensors_in
 from precisionwrap.checkpoint import folder, frozen, tensors
+from precisionwrap.checkpoint.average import AverageState
 from precisionwrap.checkpoint.layout import Layout, export_layout
 from precisionwrap.checkpoint.optimizer_state import OptimizerState
 from precisionwrap.checkpoint.origins import gather_origins
 from precisionwrap.checkpoint.tensors import Piece
 from precisionwrap.errors import CheckpointError
+from precisionwrap.optim.ema import Ema
 from precisionwrap.policy import as_plain
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 
@@ -30,6 +32,7 @@ def save_checkpoint(
     extra: Any = None,
     *,
     trainable_only: bool = False,
+    ema: Ema | None = None,
 ) -> None:
     """Write a checkpoint that loads on any backend and world size. Collective; complete or absent.
 
@@ -37,20 +40,26 @@ def save_checkpoint(
         path: A folder that all ranks see. A checkpoint that is there is replaced in one step.
         extra: Rank 0's is saved: tensors, numbers, strings, and lists and dicts of them.
         trainable_only: Leave frozen weights out, as for adapters on a base model that is kept elsewhere.
+        ema: The model's moving average, to save with it.
     """
     runtime = runtime_of(model)
     world = runtime.world
+    with world.together():
+        runtime.refuse_while_applied("save_checkpoint()")
+        average = None if ema is None else AverageState(ema, runtime)
     layout, export_entry = _layout_or_why_not(runtime)
     left_out = _left_out(runtime, layout, trainable_only)
     with world.together():
         _refuse_shards(extra, runtime)
         pieces, index = _model_pieces(runtime, left_out)
+        pieces |= average.pieces() if average else {}
         moments = None if optimizer is None else OptimizerState(optimizer, runtime)
         moment_pieces, mine = moments.collect() if moments else ({}, {})
     params = {name: entry for part in reversed(world.gather(mine)) for name, entry in part.items()}
     state = {
         "extra": extra,
         "optimizer": moments and moments.summary(params),
+        "average": average and average.summary(),
         "origins": gather_origins(runtime),
         "frozen": frozen.fingerprints(runtime, left_out),
         "computed": layout.computed if layout else {},

@@ -33,7 +33,7 @@ class Values(NamedTuple):
     """A range of a flattened tensor."""
 
     stored: Tensor  # in its storage dtype
-    exact: Tensor  # with any hidden bits
+    exact: Tensor  # with any hidden bits; or the average, of which `stored` is a rounding
 
 
 class Source(Protocol):
@@ -52,6 +52,7 @@ class LiveSource:
         self._world, self._is_sharded = runtime.world, runtime.backend.is_sharded
         self._plans = {plan.name: plan for plan in runtime.plan.tensors}
         self._shards = {shard.name: shard for shard in runtime.shards()}
+        self._average = runtime.applied_average or {}
 
     def specs(self, names: list[str]) -> dict[str, Spec]:
         plans = [self._plans[name] for name in names]
@@ -66,6 +67,8 @@ class LiveSource:
             self._world.broadcast(buffer)
             return Values(buffer, buffer)
         stored = self._gather(shard, shard.local, start, stop)
+        if shard in self._average:
+            return Values(stored, self._gather(shard, self._average[shard], start, stop).float())
         hidden = None if shard.hidden is None else self._gather(shard, shard.hidden, start, stop)
         return Values(stored, full_precision(stored, hidden))
 

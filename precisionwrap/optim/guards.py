@@ -118,6 +118,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             )
         refuse_shape_dependent(optimizer, runtime)
         refuse_step_in_backward(runtime)
+        runtime.refuse_while_applied("optimizer.step()")
     for runtime in runtimes:
         runtime.finalize()
         runtime.gradients.mark_stepped(())

@@ -145,6 +145,7 @@ class WrappedOptimizer(Optimizer):
         parts = self._parts()
         shards = [shard for part in parts for shard in part.shards]
         for runtime in self._runtimes:
+            runtime.refuse_while_applied("optimizer.step()")
             guards.refuse_step_in_backward(runtime)
             guards.refuse_unscaled_backward(runtime)
             runtime.finalize()

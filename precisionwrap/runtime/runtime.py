@@ -35,6 +35,7 @@ class Runtime:
             str, bool
         ] = {}  # for each of `methods`, where its latest call came from
         self.reloads = 0  # how often weights have been loaded since wrapping
+        self.applied_average: dict[Shard, Tensor] | None = None  # inside `Ema.applied()`, and unrounded
         self._has_trained = False  # whether any call has run with gradients on
         backend.on_backward = self._on_backward
         for shard in backend.shards:
@@ -72,6 +73,14 @@ class Runtime:
         self.gradients.notice_failure()
         self.backend.check_storage()
         self.backend.release()
+
+    def refuse_while_applied(self, call: str) -> None:
+        """For a `call` that changes or saves the trained weights, which `Ema.applied()` has put aside."""
+        if self.applied_average is not None:
+            raise PolicyError(
+                f"{call} was called inside `with ema.applied()`, where the model holds the average in place of "
+                "its weights. Call it outside the block."
+            )
 
     def finalize(self) -> None:
         """Make the gradients ready to use, and the shards safe to change. Collective after a local backward."""

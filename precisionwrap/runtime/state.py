@@ -63,6 +63,7 @@ def rank0_buffer(plan: TensorPlan, world: World) -> Tensor:
 @torch.no_grad()
 def load_whole(runtime: Runtime, tensors: Mapping[str, Tensor], strict: bool) -> tuple[list[str], list[str]]:
     """Returns the missing and the unexpected names. Changes nothing if it raises."""
+    runtime.refuse_while_applied("load_state_dict()")
     plans = {name: plan for plan in runtime.plan.tensors for name in plan.saved_names}
     found = {plan: tensors[name] for name, plan in plans.items() if name in tensors}
     missing = [name for name, plan in plans.items() if plan not in found]

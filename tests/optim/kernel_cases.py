@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from precisionwrap.numerics import fusion, kernels, noise, table
+from precisionwrap.numerics import averaging, fusion, kernels, noise, table
 from precisionwrap.numerics.trace import trace_update
 
 DTYPES = {"b": torch.bfloat16, "h": torch.float16, "f": torch.float32, "i": torch.int8, "-": None}
@@ -19,6 +19,11 @@ MIXES = {
     "fp16": (kernels.adam, False, "h-hff"),
     "sgd": (kernels.sgd, True, "bib"),
     "momentum": (kernels.sgd, True, "b-bb"),
+    # For these, the dtypes of the target, the source and their hidden bits.
+    "average": (averaging.move, True, "f-bi"),
+    "bf16_average": (averaging.move, True, "b-f-"),
+    "applied": (averaging.move, True, "bif-"),
+    "fp16_applied": (averaging.move, True, "h-f-"),
 }
 # Elements, and how many lie before the first in its allocation.
 SHAPES = [(0, 0), (1, 0), (77, 3), (2048, 0), (0, 1), (2500, 1), (table.TILE + 2100, 0), (5, 0)]
@@ -32,6 +37,8 @@ def trace_of(mix):
 
 
 def scalars_of(kernel, row):
+    if kernel is averaging.move:
+        return averaging.Scalars(1.0 if row == 4 else 1e-3 * row)
     if kernel is kernels.sgd:
         return kernels.SgdScalars(0.7, 0.01 * (row % 2), 1e-3 * row, 0.9, 0.8, 1.0, 0.9)
     return kernels.AdamScalars(

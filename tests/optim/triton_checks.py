@@ -48,7 +48,7 @@ def wide(access, ptx):
 def compile_for_gpus():
     share = gpu.BLOCK // (32 * gpu.OPTIONS["num_warps"])  # a thread's elements of a block
     for capability in (80, 90):
-        for mix in ("bf16_sr", "bf16_master24", "bf16_8bit", "kept", "momentum"):
+        for mix in ("bf16_sr", "bf16_master24", "bf16_8bit", "kept", "momentum", "average"):
             trace = trace_of(mix)
             ptx = build(gpu.update_module(trace).update, capability)
             assert wide("ld", ptx) == share * sum(dtype.itemsize for dtype in trace.tensors.values()), mix
