@@ -5,7 +5,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.ranks import Ranks
+from tests.ranks import TIMEOUT, WAYS_TO_SHARE, Ranks
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -17,12 +17,19 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sequences", type=int, default=40, help="how many training loops to draw for each backend"
     )
+    parser.addoption(
+        "--share",
+        choices=[*WAYS_TO_SHARE, "none"],
+        default=WAYS_TO_SHARE[0],
+        help="how ranks share a GPU when there are too few; with none, such tests are skipped",
+    )
+    parser.addoption("--rank-timeout", type=int, default=TIMEOUT, help="seconds until ranks count as hung")
 
 
 @pytest.fixture(scope="session")
-def ranks():
+def ranks(pytestconfig):
     """`ranks(2)(function, *args)` runs a module-level function on two ranks, and returns each one's result."""
-    groups = {}
-    yield lambda size: groups.setdefault(size, Ranks(size)).run
+    groups, options = {}, pytestconfig.option
+    yield lambda size: groups.setdefault(size, Ranks(size, options.share, options.rank_timeout)).run
     for group in groups.values():
         group.close()

@@ -1,4 +1,11 @@
-"""Long-lived processes in one group, because starting a rank costs more than most tests."""
+"""Long-lived processes in one group, because starting a rank costs more than most tests.
+
+Where there are fewer GPUs than ranks, the ranks share them, in one of two ways:
+
+- `nccl`: each rank claims to be a node of its own, so NCCL accepts it and talks over loopback sockets. The
+  collectives, and their streams, are the ones that users get.
+- `gloo`: it copies each tensor through the host. It lacks some of the collectives that DTensor calls.
+"""
 
 import datetime
 import multiprocessing
@@ -16,14 +23,15 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 300
+WAYS_TO_SHARE = ("nccl", "gloo")
 
 
 class Ranks:
-    def __init__(self, size):
-        self.size, self.workers = size, {}
+    def __init__(self, size, share=WAYS_TO_SHARE[0], timeout=TIMEOUT):
+        self.size, self.share, self.timeout, self.workers = size, share, timeout, {}
 
     def run(self, function, *args):
-        if 0 < torch.accelerator.device_count() < self.size:
+        if self.share == "none" and _must_share(self.size):
             pytest.skip(f"needs {self.size} devices")
         if not self.workers:
             self._start()
@@ -32,7 +40,7 @@ class Ranks:
         results = {}
         try:
             while len(results) < self.size:
-                ready = wait([pipe for pipe in self.workers if pipe not in results], TIMEOUT)
+                ready = wait([pipe for pipe in self.workers if pipe not in results], self.timeout)
                 assert ready, "the ranks hang"
                 for pipe in ready:
                     failure, results[pipe] = pickle.loads(pipe.recv_bytes())
@@ -45,7 +53,8 @@ class Ranks:
 
     def _start(self):
         # Forked from a process that has imported the heavy packages, and has not started a thread.
-        context = multiprocessing.get_context("forkserver")
+        # Those imports also wake a GPU's driver, which no forked child can then use.
+        context = multiprocessing.get_context("spawn" if torch.accelerator.is_available() else "forkserver")
         context.set_forkserver_preload(
             ["tests.zoo", "precisionwrap.backends.fsdp1", "precisionwrap.backends.fsdp2"]
         )
@@ -53,7 +62,7 @@ class Ranks:
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(rank, self.size, self._folder.name, theirs), daemon=True
+                target=_serve, args=(rank, self.size, self.share, self._folder.name, theirs), daemon=True
             )
             process.start()
             theirs.close()
@@ -68,7 +77,11 @@ class Ranks:
         self.workers = {}
 
 
-def _serve(rank, size, folder, pipe):
+def _must_share(size):
+    return torch.accelerator.is_available() and torch.accelerator.device_count() < size
+
+
+def _serve(rank, size, share, folder, pipe):
     from precisionwrap.errors import PrecisionWarning
 
     os.environ["LOCAL_RANK"] = str(rank)
@@ -76,10 +89,12 @@ def _serve(rank, size, folder, pipe):
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        torch.accelerator.set_device_index(rank)
+        torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
         torch.use_deterministic_algorithms(True, warn_only=True)
+    if _must_share(size):
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
     dist.init_process_group(
-        dist.get_default_backend_for_device(accelerator or "cpu"),
+        share if _must_share(size) else dist.get_default_backend_for_device(accelerator or "cpu"),
         init_method=f"file://{folder}/store",
         rank=rank,
         world_size=size,

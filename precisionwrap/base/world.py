@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from precisionwrap.base import torch_private
+from precisionwrap.base import devices, torch_private
 from precisionwrap.errors import PolicyError
 
 T = TypeVar("T")
@@ -89,13 +89,13 @@ def connect(mesh: DeviceMesh | None = None, timeout: timedelta | None = None) ->
     """
     if mesh is not None:
         _require_data_parallel(mesh)
-    device = _local_device(mesh)
+    kind = _kind_of_device(mesh)
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            return World(device)
-        _start_group(device, timeout=timeout, **_store_for_this_attempt(timeout))
+            return World(devices.claim(kind, None))
+        _start_group(kind, timeout=timeout, **_store_for_this_attempt(timeout))
     group = dist.group.WORLD if mesh is None else _group_of(mesh)
-    return World(device, dist.get_rank(group), dist.get_world_size(group), group)
+    return World(devices.claim(kind, group), dist.get_rank(group), dist.get_world_size(group), group)
 
 
 def _require_data_parallel(mesh: DeviceMesh) -> None:
@@ -113,7 +113,7 @@ def _require_data_parallel(mesh: DeviceMesh) -> None:
 def ensure_group(world: World) -> None:
     """Give a lone process the group of one that torch's wrappers need."""
     if not dist.is_initialized():
-        _start_group(world.device, store=dist.HashStore(), rank=0, world_size=1)
+        _start_group(world.device.type, store=dist.HashStore(), rank=0, world_size=1)
 
 
 def _store_for_this_attempt(timeout: timedelta | None) -> dict[str, Any]:
@@ -126,23 +126,16 @@ def _store_for_this_attempt(timeout: timedelta | None) -> dict[str, Any]:
     return {"store": dist.PrefixStore(f"attempt-{attempt}", store), "rank": rank, "world_size": size}
 
 
-def _start_group(device: torch.device, **rendezvous: Any) -> None:
-    dist.init_process_group(dist.get_default_backend_for_device(device), **rendezvous)
+def _start_group(kind: str, **rendezvous: Any) -> None:
+    dist.init_process_group(dist.get_default_backend_for_device(kind), **rendezvous)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
-def _local_device(mesh: DeviceMesh | None) -> torch.device:
+def _kind_of_device(mesh: DeviceMesh | None) -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or (mesh is not None and mesh.device_type != accelerator.type):
-        return torch.device("cpu")
-    count = torch.accelerator.device_count()
-    # A current device other than the first is the user's own choice, or their framework's.
-    if "LOCAL_RANK" in os.environ and count > 1 and torch.accelerator.current_device_index() == 0:
-        index = int(os.environ["LOCAL_RANK"])
-        if index >= count:
-            raise PolicyError(f"LOCAL_RANK is {index}, but this node has {count} devices. Start fewer ranks.")
-        torch.accelerator.set_device_index(index)
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+        return "cpu"
+    return accelerator.type
 
 
 def _group_of(mesh: DeviceMesh) -> dist.ProcessGroup | None:
