@@ -28,6 +28,9 @@ class Job(NamedTuple):
     scalars: Any  # the kernel's named tuple, of floats
     noise_key: tuple[int, ...]
     tensors: Sequence[Tensor | None]  # in the kernel's order, the weight first; of any shape
+    # An fp32 scalar on the device, which multiplies the first of `scalars`. If that gives NaN, the job changes
+    # nothing. So a gradient can be bounded or skipped with no read. Jobs that run together all have one, or none.
+    gate: Tensor | None = None
 
 
 def update(kernel: Callable[..., None], unbiased: bool, jobs: Sequence[Job], device: torch.device) -> None:
@@ -56,18 +59,23 @@ def update_eagerly(kernel: Callable[..., None], unbiased: bool, job: Job) -> Non
     scalars = torch.tensor(job.scalars, dtype=torch.float32, device="cpu").to(
         weight.device, non_blocking=True
     )
+    if job.gate is not None:
+        scalars[0] *= job.gate
     offset, *hashes = job.noise_key
     for start, stop in noise.chunks(0, len(weight), _EAGER_CHUNK):
         drawn = noise.at(
             (offset + start, *hashes), torch.arange(stop - start, dtype=torch.int32, device=weight.device)
         )
         pieces = [t if t is None or len(weight) <= _EAGER_CHUNK else t[start:stop] for t in flat]
+        before = [] if job.gate is None else [(t, t.clone()) for t in pieces if t is not None]
         kernel(type(job.scalars)(*scalars), drawn, unbiased, *pieces)
+        for piece, old in before:
+            torch.where(scalars[0].isnan(), old, piece, out=piece)
 
 
 def launch_update(launch: Launch, jobs: Sequence[Job], device: torch.device) -> list[Job]:
     """Launch the jobs, which share their dtypes. Returns those that a kernel cannot reach by address."""
-    rows, left = [], []
+    rows, left, gates = [], [], []
     scalars = array("f")
     slots: dict[tuple[float, ...], int] = {}
     for job in jobs:
@@ -76,19 +84,31 @@ def launch_update(launch: Launch, jobs: Sequence[Job], device: torch.device) -> 
         if not all(_is_plain(t, device) and t.numel() == count for t in tensors):
             left.append(job)
         elif count:
-            if job.scalars not in slots:
+            if job.gate is not None:
+                gates.append(job.gate)
+            if job.gate is not None or job.scalars not in slots:
                 slots[job.scalars] = len(scalars)
                 scalars.extend(job.scalars)
             rows.append([count, slots[job.scalars], *job.noise_key, *[t.data_ptr() for t in tensors]])
     if rows:
         uploaded = torch.frombuffer(scalars, dtype=torch.float32).to(device, non_blocking=True)
+        if gates:
+            uploaded.view(len(gates), -1)[:, 0].mul_(torch.stack(gates))
         launch(table.build(rows, device), uploaded)
     return left
 
 
-def sums_of_squares(tensors: Sequence[Tensor | None], device: torch.device) -> tuple[Tensor, list[int]]:
-    """Each tensor's sum in fp64, and the positions of those that no kernel could take. Their sums are zero."""
+def sums_of_squares(
+    tensors: Sequence[Tensor | None], device: torch.device, ceilings: Tensor | None = None
+) -> tuple[Tensor, list[int]]:
+    """Each tensor's sum in fp64, and the positions of those that no kernel could take. Their sums are zero.
+
+    A tensor's ceiling is a power of two above its sum. Each square is then rounded to fp64's spacing at that
+    height, by adding the ceiling and taking it away again. No addition of such terms rounds, so their order
+    does not matter.
+    """
     sums = torch.zeros(len(tensors), dtype=torch.float64, device=device)
+    ceilings = torch.zeros_like(sums) if ceilings is None else ceilings
     alike: defaultdict[torch.dtype, list[list[int]]] = defaultdict(list)
     left = []
     for position, tensor in enumerate(tensors):
@@ -102,7 +122,7 @@ def sums_of_squares(tensors: Sequence[Tensor | None], device: torch.device) -> t
         if torch_private.compile_is_disabled() or (launch := _norm_kernel(dtype, device)) is None:
             left += [position for _, position, *_ in rows]
         else:
-            launch(table.build(rows, device), sums)
+            launch(table.build(rows, device), ceilings, sums)
     return sums, left
 
 
@@ -132,12 +152,12 @@ def _update_kernel(
 
 
 @functools.cache
-def _norm_kernel(dtype: torch.dtype, device: torch.device) -> Launch | None:
+def _norm_kernel(dtype: torch.dtype, device: torch.device) -> Callable[..., None] | None:
     try:
         launch = _builder(device).norm_kernel(dtype)
         ones = torch.ones(table.TILE + 3, dtype=dtype, device=device)
         sums = torch.zeros(1, dtype=torch.float64, device=device)
-        launch(table.build([[len(ones), 0, 0, 0, 0, ones.data_ptr()]], device), sums)
+        launch(table.build([[len(ones), 0, 0, 0, 0, ones.data_ptr()]], device), sums.clone(), sums)
     except Exception:  # torch's own operations give the same norm, and are nearly as fast
         return None
     return launch if sums.item() == len(ones) else None

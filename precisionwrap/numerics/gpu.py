@@ -52,14 +52,14 @@ def update_kernel(trace: Trace) -> Callable[[Table, Tensor], None]:
     return launch
 
 
-def norm_kernel(dtype: torch.dtype) -> Callable[[Table, Tensor], None]:
+def norm_kernel(dtype: torch.dtype) -> Callable[[Table, Tensor, Tensor], None]:
     """It writes each row's sum of squares to its slot in an fp64 tensor of zeros."""
     module = norm_module(dtype)
 
-    def launch(rows: Table, sums: Tensor) -> None:
+    def launch(rows: Table, ceilings: Tensor, sums: Tensor) -> None:
         of_tiles = sums.new_empty(rows.tiles)  # atomic additions would come in a new order each time
         with _current(sums.device):
-            module.sum_tiles[(rows.tiles,)](rows.cells, rows.rows, of_tiles, **OPTIONS)
+            module.sum_tiles[(rows.tiles,)](rows.cells, rows.rows, ceilings, of_tiles, **OPTIONS)
             module.sum_rows[(rows.rows,)](rows.cells, of_tiles, sums, **OPTIONS)
 
     return launch

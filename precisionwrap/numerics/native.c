@@ -28,7 +28,8 @@ void run(const int64_t *table, int64_t rows, int64_t tiles, int64_t threads, con
     #pragma omp parallel for num_threads(threads) schedule(dynamic, 16) if (tiles > 16)
     for (int64_t number = 0; number < tiles; number++) {
         Tile tile = find_tile(table, rows, number);
-        update_tile(tile.row, scalars + tile.row[SLOT], tile.start, tile.stop);
+        const float *own = scalars + tile.row[SLOT];
+        if (!__builtin_isnan(own[0])) update_tile(tile.row, own, tile.start, tile.stop);  // see Job.gate
     }
 }
 
@@ -37,25 +38,33 @@ void run(const int64_t *table, int64_t rows, int64_t tiles, int64_t threads, con
 enum { AHEAD = 2048 };
 enum { LANES = 32 };  // the order of the sum is written out, so that every processor gives the same one
 
-static inline double square(Element x) { return (double)AS_FLOAT(x) * AS_FLOAT(x); }
+static inline double square(Element x, double ceiling) {
+    double exact = (double)AS_FLOAT(x) * AS_FLOAT(x);
+    return ceiling == 0 ? exact : (exact + ceiling) - ceiling;  // see fusion.sums_of_squares
+}
 
-static inline double sum_tile(const Element *address, int64_t start, int64_t stop) {
+static inline double sum_tile(const Element *address, int64_t start, int64_t stop, double ceiling) {
     double lanes[LANES] = {0}, sum = 0;
     for (; start + LANES <= stop; start += LANES) {
         __builtin_prefetch(address + start + AHEAD);  // the processor's own stops at each page
         #pragma omp simd
-        for (int lane = 0; lane < LANES; lane++) lanes[lane] += square(address[start + lane]);
+        for (int lane = 0; lane < LANES; lane++) lanes[lane] += square(address[start + lane], ceiling);
     }
-    for (; start < stop; start++) sum += square(address[start]);
+    for (; start < stop; start++) sum += square(address[start], ceiling);
     for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
     return sum;
 }
 
-void run(const int64_t *table, int64_t rows, int64_t tiles, int64_t threads, double *of_tiles, double *sums) {
+void run(const int64_t *table, int64_t rows, int64_t tiles, int64_t threads,
+         const double *ceilings, double *of_tiles, double *sums) {
     #pragma omp parallel for num_threads(threads) schedule(dynamic, 16) if (tiles > 16)
     for (int64_t number = 0; number < tiles; number++) {
         Tile tile = find_tile(table, rows, number);
-        of_tiles[number] = sum_tile((const Element *)tile.row[ADDRESSES], tile.start, tile.stop);
+        const Element *address = (const Element *)tile.row[ADDRESSES];
+        double ceiling = ceilings[tile.row[SLOT]];
+        // With a literal zero, the compiler makes a loop of its own for the usual case.
+        of_tiles[number] = ceiling == 0 ? sum_tile(address, tile.start, tile.stop, 0)
+                                        : sum_tile(address, tile.start, tile.stop, ceiling);
     }
     for (int64_t number = 0; number < tiles; number++)
         sums[find_tile(table, rows, number).row[SLOT]] += of_tiles[number];

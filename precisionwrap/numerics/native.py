@@ -60,10 +60,10 @@ def update_kernel(trace: Trace) -> Callable[[Table, Tensor], None]:
     return lambda rows, scalars: _call(run, rows, scalars)
 
 
-def norm_kernel(dtype: torch.dtype) -> Callable[[Table, Tensor], None]:
+def norm_kernel(dtype: torch.dtype) -> Callable[[Table, Tensor, Tensor], None]:
     """It writes each row's sum of squares to its slot in an fp64 tensor of zeros."""
     run = _load(_READS[dtype], 1)
-    return lambda rows, sums: _call(run, rows, sums.new_empty(rows.tiles), sums)
+    return lambda rows, ceilings, sums: _call(run, rows, ceilings, sums.new_empty(rows.tiles), sums)
 
 
 def _expression(operation: Operation) -> str:

@@ -21,6 +21,7 @@ from precisionwrap.optim.clip import EPSILON
 from precisionwrap.optim.moment_range import MomentRange
 from precisionwrap.optim.norm import measure
 from precisionwrap.optim.parts import Part, find_parts
+from precisionwrap.runtime import request
 from precisionwrap.runtime.gradients import Gradients
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.shard import Shard
@@ -103,21 +104,39 @@ class WrappedOptimizer(Optimizer):
         """Adds to the last of the inner optimizers."""
         self.optimizers[-1].add_param_group(param_group)
 
-    def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        """`loss.backward(**kwargs)`, under the policy's loss scale."""
+    def backward(self, loss: Tensor, average: bool = True, **kwargs: Any) -> None:
+        """`loss.backward(**kwargs)`, under the policy's loss scale.
+
+        With `average=False`, `loss` is this micro-batch's part of the whole step's loss, so gradients are
+        summed over ranks.
+        """
         if kwargs.get("inputs") is not None:
             for runtime in self._runtimes:
                 guards.refuse_backward_to_shards(kwargs["inputs"], runtime)
-        with self._scaled(loss) as scaled:
+        with self._scaled(loss, average) as scaled:
             scaled.backward(**kwargs)
 
     @contextmanager
-    def _scaled(self, loss: Tensor) -> Iterator[Tensor]:
+    def _scaled(self, loss: Tensor, average: bool = True) -> Iterator[Tensor]:
         """For a framework that calls backward itself: it does so inside this, on the tensor that this gives."""
-        with self._runtimes[0].scaler.running() as scale:
-            for runtime in self._runtimes:
-                runtime.gradients.expect(scale)
-            yield loss if scale == 1 else loss.float() * scale
+        for runtime in self._runtimes:
+            runtime.gradients.check_averaging(average)
+        scale = self._runtimes[0].scaler.take()
+        factor = scale if average else scale * self._ranks_averaged_over()
+        for runtime in self._runtimes:
+            runtime.gradients.expect(scale)
+        with request.making(request.Request(scale, average)):
+            yield loss if factor == 1 else loss.float() * factor
+
+    def _ranks_averaged_over(self) -> int:
+        """What the backends divide by, and a sum must make up for."""
+        sizes = {runtime.world.size for runtime in self._runtimes}
+        if len(sizes) > 1:
+            raise PolicyError(
+                "average=False needs the optimizer's models to be spread over the same number of ranks. "
+                "Give them one mesh, or wrap an optimizer for each."
+            )
+        return sizes.pop()
 
     def _held(self) -> list[Shard]:
         return [shard for part in self._parts() for shard in part.shards]

@@ -1,6 +1,6 @@
 """Stepping a stock optimizer by one of our rules. Its groups and its state stay where they were."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -8,33 +8,50 @@ from torch.optim import Optimizer
 
 from precisionwrap.numerics import fusion, noise
 from precisionwrap.numerics.fusion import Job
-from precisionwrap.optim.rules import Rule, rule_for
+from precisionwrap.optim.rules import MOMENTS, Rule, rule_for
 from precisionwrap.policy import Policy
 from precisionwrap.shards.shard import Shard
 
 
-def step(optimizer: Optimizer, policy: Policy, factors: Mapping[Shard, float]) -> None:
-    """Update each shard in `factors`, whose gradient is read as multiplied by its factor."""
+def step(
+    optimizer: Optimizer,
+    policy: Policy,
+    factors: Mapping[Shard, float],
+    gates: Mapping[Shard, Tensor] | None = None,
+) -> None:
+    """Update each shard in `factors`, whose gradient is read as multiplied by its factor and its gate."""
     rule = rule_for(optimizer, policy)
-    if jobs := list(_jobs(optimizer, rule, policy.seed, factors)):
+    if jobs := list(_jobs(optimizer, rule, policy.seed, factors, gates or {})):
         fusion.update(rule.kernel, policy.update != "nearest", jobs, next(iter(factors)).local.device)
 
 
-def _jobs(optimizer: Optimizer, rule: Rule, seed: int, factors: Mapping[Shard, float]) -> Iterator[Job]:
+def take_back(optimizer: Optimizer, shards: Iterable[Shard]) -> None:
+    """Undo what the host noted of an update whose gate was NaN."""
+    for shard in shards:
+        if state := optimizer.state.get(shard.param):
+            state["step"] -= 1
+            first_moment = next((state[name] for name in MOMENTS if state.get(name) is not None), None)
+            if not state["step"] and (first_moment is None or not shard.unwrap(first_moment).any()):
+                del optimizer.state[shard.param]  # that update created it
+
+
+def _jobs(
+    optimizer: Optimizer, rule: Rule, seed: int, factors: Mapping[Shard, float], gates: Mapping[Shard, Tensor]
+) -> Iterator[Job]:
     """A GPU idles while this runs, so it makes no tensor, not even a view."""
     shard_of = {id(shard.param): shard for shard in factors}
     for group in optimizer.param_groups:
-        group = {name: _number(value) for name, value in group.items()}
-        for param in group["params"]:
-            shard = shard_of.get(id(param))
-            if shard is None or (grad := shard.shaped_grad) is None:
+        shards = [shard_of[id(param)] for param in group["params"] if id(param) in shard_of]
+        group = {name: _number(value) for name, value in group.items()} if shards else group
+        for shard in shards:
+            if (grad := shard.shaped_grad) is None:
                 continue
-            state = optimizer.state[param]
+            state = optimizer.state[shard.param]
             state["step"] = int(state.get("step", 0)) + 1
             factor = -factors[shard] if group["maximize"] else factors[shard]
             scalars, moments = rule.prepare(group, state, shard, factor)
             tensors = [
-                shard.unwrap(param),
+                shard.unwrap(shard.param),
                 shard.hidden,
                 grad,
                 *[shard.unwrap(state[name]) for name in moments],
@@ -43,7 +60,8 @@ def _jobs(optimizer: Optimizer, rule: Rule, seed: int, factors: Mapping[Shard, f
             for start, stop in noise.chunks(shard.start, shard.start + count, noise.BLOCK):
                 here = slice(start - shard.start, stop - shard.start)
                 pieces = tensors if stop - start == count else [_part(t, here) for t in tensors]
-                yield Job(scalars, noise.key(seed, state["step"], shard.name, start), pieces)
+                key = noise.key(seed, state["step"], shard.name, start)
+                yield Job(scalars, key, pieces, gates.get(shard))
 
 
 def _part(tensor: Tensor | None, here: slice) -> Tensor | None:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from precisionwrap.backends import Backend
 from precisionwrap.base import torch_private
-from precisionwrap.errors import warn
+from precisionwrap.errors import PolicyError, warn
 from precisionwrap.policy import Policy
+from precisionwrap.runtime import request
 from precisionwrap.runtime.accumulate import Accumulator
 from precisionwrap.runtime.foreign_clip import ForeignClip
-from precisionwrap.runtime.scale import running_scale
 from precisionwrap.shards.shard import Shard
 
 
@@ -51,6 +51,7 @@ class Gradients:
         self.phase = Phase.READY
         self.wants_sync = True  # false under no_sync
         self.from_plain_backward = False  # whether they hold a backward that no optimizer of ours ran
+        self._averaged: bool | None = None  # whether this step's backwards average over ranks, or sum
         self._syncs = True  # whether the latest forward's backward reduces
         self._scales: dict[Shard, float] = {}  # the loss scale that each gradient carries, if not 1
         self._clipped: dict[Shard, Measurement] = {}  # those that clip_grad_norm_ has clipped
@@ -83,13 +84,26 @@ class Gradients:
     @torch.no_grad()
     def _start_writing(self) -> None:
         self._drop_failed()
-        self.phase = Phase.BACKWARD
-        first = all(shard.param.grad is None for shard in self.trainable)
-        scale = running_scale()
-        self.from_plain_backward = scale is None or (self.from_plain_backward and not first)
-        self.expect(scale or 1.0)
+        asked = request.running()
+        average = asked is None or asked.average
+        self.check_averaging(average)
+        self.phase, self._averaged = Phase.BACKWARD, average
+        first = self._is_empty()
+        self.from_plain_backward = asked is None or (self.from_plain_backward and not first)
+        self.expect(asked.scale if asked else 1.0)
         self._backend.begin_backward(self._syncs)
         self.accumulator.before_backward(first)
+
+    def check_averaging(self, average: bool) -> None:
+        """Raise unless a backward that averages over ranks, or one that sums, may add to the gradients."""
+        if self._averaged not in (None, average) and not self._is_empty():
+            raise PolicyError(
+                "This step mixes backward(loss, average=False), which sums over ranks, with a backward that "
+                "averages. Pass average=False to every backward of a step, or to none."
+            )
+
+    def _is_empty(self) -> bool:
+        return all(shard.param.grad is None for shard in self.trainable)
 
     @torch.no_grad()
     def _end_backward(self) -> None:
@@ -146,7 +160,7 @@ class Gradients:
         for shard in shards:
             self._scales.pop(shard, None)
             self._clipped.pop(shard, None)
-        self.from_plain_backward = False
+        self.from_plain_backward, self._averaged = False, None
         self._foreign_clip.forget()
         if self.phase is Phase.FAILED and not self._holds_anything():
             self._drop_failed()
@@ -201,5 +215,6 @@ class Gradients:
 
     def mark_stepped(self, shards: Iterable[Shard]) -> None:
         self.accumulator.reset()
+        self._averaged = None
         for shard in shards:
             self._clipped.pop(shard, None)

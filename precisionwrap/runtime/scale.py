@@ -1,17 +1,6 @@
 """The loss scale. None, a fixed one and a dynamic one are all this class, so that no caller asks which."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from precisionwrap.policy import DynamicScale
-
-# Not thread-local: autograd runs a backward's hooks on threads of its own.
-_running: float | None = None
-
-
-def running_scale() -> float | None:
-    """The scale of the backward that an optimizer of ours is running, if one is."""
-    return _running
 
 
 class LossScaler:
@@ -21,15 +10,10 @@ class LossScaler:
         self.latest = self.scale  # of the latest backward
         self._good_in_a_row = 0
 
-    @contextmanager
-    def running(self) -> Iterator[float]:
-        global _running
-        before, _running = _running, self.scale
+    def take(self) -> float:
+        """The scale for a backward that is about to run."""
         self.latest = self.scale
-        try:
-            yield self.scale
-        finally:
-            _running = before
+        return self.scale
 
     def update(self, skipped: bool) -> None:
         if self._dynamic is None:

@@ -55,7 +55,7 @@ def filled(dtype, count, signed=True, edges=()):
     return (values if signed else values.abs()).to(dtype)
 
 
-def assert_updates_as_eager(builder, mix, device, shapes=SHAPES):
+def assert_updates_as_eager(builder, mix, device, shapes=SHAPES, gated=False):
     kernel, unbiased, letters = MIXES[mix]
     torch.manual_seed(0)
     jobs, pairs = [], []
@@ -69,8 +69,11 @@ def assert_updates_as_eager(builder, mix, device, shapes=SHAPES):
             [t if t is None else t[before : before + count] for t in ts] for ts in (got, expected)
         )
         job = fusion.Job(scalars_of(kernel, row), noise.key(0, row, "w", noise.BLOCK - count - row), mine)
-        fusion.update_eagerly(kernel, unbiased, job._replace(tensors=theirs))
-        jobs.append(job)
+        gate = torch.tensor(0.3 * row if row % 3 else torch.nan) if gated else None
+        fusion.update_eagerly(kernel, unbiased, job._replace(tensors=theirs, gate=gate))
+        if gated:
+            assert torch.equal(mine[0].cpu(), theirs[0]) == (not row % 3) or count < 100
+        jobs.append(job._replace(gate=gate.to(device)) if gated else job)
         pairs += [(a, b) for a, b in zip(got, expected, strict=True) if a is not None]
     assert not fusion.launch_update(builder.update_kernel(trace_of(mix)), jobs, device)
     for got, expected in pairs:
@@ -89,7 +92,15 @@ def assert_sums_as_eager(builder, dtype, device, shapes=SHAPES):
     tensors[2][-1], tensors[3][0] = torch.inf, torch.nan
     rows = [[len(t), slot, 0, 0, 0, t.data_ptr()] for slot, t in enumerate(tensors, 1)]
     sums = torch.zeros(len(rows) + 1, dtype=torch.float64, device=device)
-    builder.norm_kernel(dtype)(table.build(rows, device), sums)
+    builder.norm_kernel(dtype)(table.build(rows, device), sums.clone(), sums)
     expected = torch.stack([sums.new_zeros(()), *(t.double().square().sum() for t in tensors)])
     torch.testing.assert_close(sums, expected, rtol=1e-13, atol=0, equal_nan=True)
+
+    # Under a ceiling the sum is exact, so it is the same backwards.
+    ceilings, exact = sums.log2().ceil().exp2(), torch.zeros_like(sums)
+    builder.norm_kernel(dtype)(table.build(rows, device), ceilings, exact)
+    terms = [(t.double().square().flip(0) + c) - c for t, c in zip(tensors, ceilings[1:], strict=True)]
+    torch.testing.assert_close(
+        exact[1:], torch.stack([t.sum() for t in terms]), rtol=0, atol=0, equal_nan=True
+    )
     return sums

@@ -23,6 +23,10 @@ def test_an_update_gives_the_eager_bits(mix):
     assert_updates_as_eager(BUILDER, mix, DEVICE)
 
 
+def test_a_gate_scales_or_skips_its_job():
+    assert_updates_as_eager(BUILDER, "bf16_8bit", DEVICE, gated=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_sums_of_squares_are_those_of_fp64(dtype):
     assert_sums_as_eager(BUILDER, dtype, DEVICE)

@@ -15,12 +15,14 @@ from tests.optim.kernel_cases import MIXES, assert_sums_as_eager, assert_updates
 
 CPU = torch.device("cpu")
 NORM_DTYPES = (torch.bfloat16, torch.float32)
-ARGUMENTS = {"table": "*i64", "rows": "i32", "all_scalars": "*fp32", "of_tiles": "*fp64", "sums": "*fp64"}
+ARGUMENTS = {"table": "*i64", "rows": "i32", "all_scalars": "*fp32"}
+ARGUMENTS |= dict.fromkeys(("ceilings", "of_tiles", "sums"), "*fp64")
 
 
 def interpret():
     for mix in MIXES:
         assert_updates_as_eager(gpu, mix, CPU)
+    assert_updates_as_eager(gpu, "sgd", CPU, gated=True)
     for dtype in NORM_DTYPES:
         assert_sums_as_eager(gpu, dtype, CPU)
 
