@@ -4,8 +4,9 @@ import weakref
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy
 
+from precisionwrap.base import versions
 from precisionwrap.base.nested import tensors_in
 from recipes.errors import RecipeError, explained
 
@@ -25,7 +26,7 @@ def checkpoint_blocks(model: Any, activations: str, device: torch.device) -> Non
     if activations == "selective":
         options["context_fn"] = _selective_contexts
     with explained(f"activations is {activations!r}", "Use activations=keep.", ValueError):
-        model.activation_checkpointing_enable(options, offload=activations == "offload")
+        versions.enable_checkpointing(model, options, offload=activations == "offload")
     model.disable_input_require_grads()  # only reentrant checkpointing needs it
 
 
@@ -46,4 +47,4 @@ def _selective_contexts() -> Any:
             )
         return CheckpointPolicy.PREFER_RECOMPUTE
 
-    return create_selective_checkpoint_contexts(choose)
+    return versions.selective_contexts(choose)

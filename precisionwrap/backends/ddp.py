@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from precisionwrap.backends.base import Backend
 from precisionwrap.backends.reduction import Reduction
+from precisionwrap.base import versions
 from precisionwrap.base.world import ensure_group
 from precisionwrap.shards.shard import Shard
 
@@ -26,9 +27,9 @@ class Ddp(Backend):
             self.root,
             process_group=self.world.group,
             init_sync=False,  # loading has done it
-            forward_sync_buffers=False,
             gradient_as_bucket_view=True,
         )
+        versions.stop_buffer_sync(ddp)
         ddp.require_backward_grad_sync = False
         self._reducer = ddp.reducer
         if any(param.dtype != self.reduction.dtype for param in self._trainable):

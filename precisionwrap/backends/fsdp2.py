@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor, Replicate
 
 from precisionwrap.backends.sharded import PENALTY_WAY_OUT, Call, ShardedBackend, outside_inference_mode
-from precisionwrap.base import torch_private
+from precisionwrap.base import torch_private, versions
 from precisionwrap.base.nested import Arguments, map_tensors, map_through_tuples
 from precisionwrap.errors import PolicyError, some
 from precisionwrap.plan.plan import TensorPlan, Unit
@@ -37,6 +38,10 @@ class Fsdp2(ShardedBackend):
         self.wrappers[self._root_unit]._get_fsdp_state()._lazy_init()  # or the first unit called is the root
         self._storages = {shard: _storage_id(shard.param) for shard in shards if not shard.plan.quantised}
         self._unwatched = {unit: list(self._params_of(unit)) for unit in self.wrappers}
+        for shard in shards:
+            if shard.plan.trainable and isinstance(shard.param, DTensor):
+                hook = partial(_placed_like, shard.param.placements)
+                shard.param.register_hook(torch.utils.hooks.unserializable_hook(hook))
 
     def can_use(self, shard: Shard) -> bool:
         if shard.plan.whole is None or shard.plan.quantised:
@@ -57,11 +62,7 @@ class Fsdp2(ShardedBackend):
             wrapper.reshard()
 
     def _reset(self) -> None:
-        # torch 2.16 drops the gradients here, but those of earlier micro-batches outlive a failed forward.
-        grads = [shard.param.grad for shard in self.shards]
-        self.wrappers[self._root_unit].reset_iter_state()
-        for shard, grad in zip(self.shards, grads, strict=True):
-            shard.param.grad = grad
+        versions.reset_iteration(self.wrappers[self._root_unit])
         for unit in self.wrappers:
             for param in self._params_of(unit):
                 if hasattr(param, "_unsharded_param"):
@@ -123,13 +124,13 @@ class Fsdp2(ShardedBackend):
             ignored_params={p for p in unit.module.parameters() if p not in own},
         )
         # Otherwise ranks that use different parameters of one shape have their gradients mixed up.
-        wrapper.set_reduce_scatter_unused_params(True, recurse=False)
+        versions.reduce_unused_params(wrapper)
         self.wrappers[unit] = wrapper
         for param in self._params_of(unit):
             param.__class__ = _Param
 
     def _groups_of(self, unit: Unit) -> list[Any]:
-        return self.wrappers[unit]._get_fsdp_state()._fsdp_param_groups
+        return versions.param_groups(self.wrappers[unit])
 
     def _params_of(self, unit: Unit) -> Iterator[Any]:
         return (param for group in self._groups_of(unit) for param in group.fsdp_params)
@@ -156,12 +157,7 @@ class _Box:
         self.value = value
 
 
-class _Param(FSDPParam):
-    @property
-    def unsharded_grad_dtype(self) -> torch.dtype:
-        """torch 2.16 lets a gathered weight's gradient arrive in another dtype. Other backends round it first."""
-        return self.param_dtype or self.orig_dtype
-
+class _Param(versions.GradientInComputeDtype, FSDPParam):
     # What these two make at the first gather is used for the whole run, so it must not be an inference tensor.
 
     def init_all_gather_outputs(self, *args: Any, **kwargs: Any) -> None:
@@ -171,6 +167,12 @@ class _Param(FSDPParam):
     def init_unsharded_param(self) -> None:
         with outside_inference_mode():
             super().init_unsharded_param()
+
+
+def _placed_like(placements: Any, grad: Any) -> Tensor:
+    """A term computed from the stored DTensors may give a gradient in any layout, such as whole on every
+    rank. FSDP2 would add its own shard to that as if it were a shard too."""
+    return grad if grad.placements == placements else grad.redistribute(placements=placements)
 
 
 def _storage_id(param: Tensor) -> int:

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.parallel import DistributedDataParallel
 
+from precisionwrap.base import versions
 from precisionwrap.base.torch_private import WRAPPER_NAMES
 
 SCALERS = (torch.amp.GradScaler, ShardedGradScaler)
@@ -157,7 +158,7 @@ def _fsdp1_weights(module: nn.Module) -> Iterator[tuple[nn.Module, str, Piece]]:
 def _fsdp2_weights(module: nn.Module) -> Iterator[tuple[nn.Module, str, Piece]]:
     if not isinstance(module, FSDPModule):
         return
-    for group in module._get_fsdp_state()._fsdp_param_groups:
+    for group in versions.param_groups(module):
         for entry in group.fsdp_params:
             piece, policy = piece_of(entry.sharded_param), entry.mp_policy
             piece.compute, piece.reduce = policy.param_dtype, policy.reduce_dtype or policy.param_dtype

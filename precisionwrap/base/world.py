@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from precisionwrap.base import devices, torch_private
+from precisionwrap.base import devices, torch_private, versions
 from precisionwrap.errors import PolicyError
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class World:
         if self.size == 1:
             return tensor[None]
         rows = tensor.new_empty(self.size * len(tensor))
-        dist.all_gather_single(rows, tensor, group=self.group)
+        versions.all_gather(rows, tensor, self.group)
         return rows.view(self.size, -1)
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import all_gather_single
+from torch.distributed._functional_collectives import all_gather_tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
@@ -28,6 +28,7 @@ from tests.helpers import DEVICE
 CASES: dict[str, Case] = {}
 case = collector(CASES)
 BF16, FP32 = torch.bfloat16, torch.float32
+GATHER_INTO = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
 def fsdp1(model: nn.Module, *dtypes: torch.dtype, original: bool = True, **options: object) -> nn.Module:
@@ -183,12 +184,12 @@ def gather_against_a_function(planted: bool) -> nn.Module:
 def detached_gather_against_torch(planted: bool) -> nn.Module:
     def with_own_part(x: Tensor) -> Tensor:
         whole = x.new_empty(2 * len(x), x.shape[1])
-        dist.all_gather_single(whole, x.detach())
+        getattr(dist, GATHER_INTO)(whole, x.detach())
         parts = list(whole.chunk(2))
         parts[dist.get_rank()] = x
         return torch.cat(parts)
 
-    return contrastive(with_own_part if planted else lambda x: all_gather_single(x, 0, dist.group.WORLD))
+    return contrastive(with_own_part if planted else lambda x: all_gather_tensor(x, 0, dist.group.WORLD))
 
 
 @case("detached-gather")
@@ -214,7 +215,7 @@ def in_front(x: Tensor) -> Tensor:
 
 def in_place(x: Tensor) -> Tensor:
     whole = x.new_empty(2 * len(x), x.shape[1])
-    dist.all_gather_single(whole, x.detach())
+    getattr(dist, GATHER_INTO)(whole, x.detach())
     whole[dist.get_rank() * len(x) : (dist.get_rank() + 1) * len(x)] = x
     return whole
 

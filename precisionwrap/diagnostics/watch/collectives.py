@@ -18,8 +18,6 @@ from precisionwrap.diagnostics.records import SAMPLES, Gather, Record
 from precisionwrap.diagnostics.watch import internals, sampling
 from precisionwrap.policy.fields import dtype_name
 
-GATHERS = ("all_gather", "all_gather_single", "all_gather_into_tensor")
-
 # The operators with which a script puts its own slice back, and those with which it scales a loss.
 _JOINS = {"cat", "concat", "concatenate", "stack", "vstack", "__setitem__", "index_copy", "index_copy_"}
 _PRODUCTS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__"}

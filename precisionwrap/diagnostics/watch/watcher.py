@@ -17,10 +17,10 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from precisionwrap.backends import observe
+from precisionwrap.base import versions
 from precisionwrap.diagnostics import records
 from precisionwrap.diagnostics.handover import OVERTIME
 from precisionwrap.diagnostics.watch import internals, updates
-from precisionwrap.diagnostics.watch.collectives import GATHERS
 from precisionwrap.diagnostics.watch.recorder import Optimizer, Recorder, rank_and_world
 
 Function = Callable[..., Any]
@@ -66,7 +66,7 @@ class Watcher:
             self._wrap(module, "clip_grad_value_", self._clip_by_value)
         self._wrap(*observe.SHARDED_CLIP, self._sharded_clip)
         self._wrap(dist, "all_reduce", _preceded(guard(recorder.before_all_reduce)))
-        for name in GATHERS:
+        for name in versions.GATHERS:
             self._wrap(dist, name, _preceded(guard(self._gather)))
         return self
 
