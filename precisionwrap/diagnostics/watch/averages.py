@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from precisionwrap.backends import observe
+from precisionwrap.base import torch_private
 from precisionwrap.base.nested import tensors_in
 from precisionwrap.diagnostics import formats
 from precisionwrap.diagnostics.records import Array, Average, Record
@@ -100,7 +101,7 @@ class AverageWatch:
         if own is None or target is None or own.dtype not in sampling.HALVES:
             return None
         values, targets = (t.take(lost.positions_in(t)).double().cpu().numpy() for t in (own, target))
-        version = internals.version(tensor)
+        version = torch_private.version(tensor)
         return _Copy(name, weakref.ref(tensor), dtype_name(own.dtype), version, values, targets)
 
 

@@ -1,4 +1,4 @@
-"""Every private torch name that the doctor uses, apart from those of the wrappers."""
+"""Every private torch name that only the doctor uses, apart from those of the wrappers."""
 
 from contextlib import AbstractContextManager
 from typing import Any, TypeGuard
@@ -41,11 +41,6 @@ def has_values(value: Any) -> TypeGuard[Tensor]:
         return False
     local = observe.local_of(value)
     return is_readable(local) and local.untyped_storage().nbytes() > 0
-
-
-def version(tensor: Tensor) -> int:
-    """A number that a write in place changes, unless it goes through `.data`."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def has_own_forward_hooks(module: nn.Module) -> bool:
