@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from precisionwrap.checkpoint.tensors import Reader
@@ -74,16 +73,7 @@ class LiveSource:
 
     def _gather(self, shard: Shard, piece: Tensor, start: int, stop: int) -> Tensor:
         """A range of the whole, from each rank's `piece`, which is laid out like its shard."""
-        if not self._is_sharded:
-            return piece[start:stop]
-        values = piece.new_zeros(stop - start)
-        begin, end = max(start, shard.start), min(stop, shard.stop)
-        if shard.owner and begin < end:
-            values[begin - start : end - start] = piece[begin - shard.start : end - shard.start]
-        if self._world.size > 1:
-            # Each byte has one owner, so a sum of bytes is exact in any dtype.
-            dist.all_reduce(values.view(torch.uint8), group=self._world.group)
-        return values
+        return shard.gather_range(piece, self._world, start, stop) if self._is_sharded else piece[start:stop]
 
 
 class CheckpointSource:

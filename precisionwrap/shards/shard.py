@@ -72,13 +72,18 @@ class Shard:
 
     def gather(self, piece: Tensor, world: World) -> Tensor:
         """The whole tensor, on every rank, from each rank's `piece`. Collective."""
-        whole = piece.new_zeros(self.plan.numel)
-        if self.owner:
-            whole[self.start : self.stop] = piece
-        if world.size > 1 and len(whole):
+        return self.gather_range(piece, world, 0, self.plan.numel).view(self.shape)
+
+    def gather_range(self, piece: Tensor, world: World, start: int, stop: int) -> Tensor:
+        """Like `gather`, for the elements `start:stop` of the flattened whole."""
+        values = piece.new_zeros(stop - start)
+        begin, end = max(start, self.start), min(stop, self.stop)
+        if self.owner and begin < end:
+            values[begin - start : end - start] = piece[begin - self.start : end - self.start]
+        if world.size > 1 and len(values):
             # Each byte has one owner, so a sum of bytes is exact in any dtype, and needs no table of ranges.
-            dist.all_reduce(whole.view(torch.uint8), group=world.group)
-        return whole.view(self.shape)
+            dist.all_reduce(values.view(torch.uint8), group=world.group)
+        return values
 
 
 def sample_positions(numel: int) -> Tensor:
