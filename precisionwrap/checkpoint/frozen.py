@@ -9,10 +9,9 @@ from precisionwrap.errors import CheckpointError, some
 from precisionwrap.numerics.noise import chunks
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.runtime.runtime import Runtime
-from precisionwrap.shards.shard import Shard, sample_positions
+from precisionwrap.shards.shard import SAMPLE_SIZE, Shard, sample_positions
 
 _CHUNK = 1 << 22  # elements at a time, which bounds the temporaries
-_SAMPLE = 256  # the most places that `sample_positions` gives
 _AS_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Another policy may store the same weights in a 16-bit dtype. These allow for either one's rounding.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2**-7, 2**-24
@@ -25,7 +24,7 @@ def fingerprints(runtime: Runtime, names: set[str]) -> dict[str, dict[str, Any]]
     if not shards:
         return {}
     sums = torch.zeros(len(shards), dtype=torch.int64, device=world.device)
-    samples = torch.zeros(len(shards), _SAMPLE, device=world.device)
+    samples = torch.zeros(len(shards), SAMPLE_SIZE, device=world.device)
     for index, shard in enumerate(shards):
         if shard.owner:
             _add_part(shard, sums[index], samples[index])

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from precisionwrap.base.world import World
 from precisionwrap.plan.plan import TensorPlan
 
+SAMPLE_SIZE = 256  # Checkpoints hold samples, so this is part of their format.
+
 
 @dataclass(frozen=True, eq=False)
 class Shard:
@@ -87,5 +89,5 @@ class Shard:
 
 
 def sample_positions(numel: int) -> Tensor:
-    """Up to 256 places in a flattened tensor. The stride is odd, so that they do not follow one column."""
-    return torch.arange(0, numel, max(1, numel // 256) | 1, device="cpu")[:256]
+    """Up to `SAMPLE_SIZE` places in a flattened tensor. The stride is odd, so that they do not follow one column."""
+    return torch.arange(0, numel, max(1, numel // SAMPLE_SIZE) | 1, device="cpu")[:SAMPLE_SIZE]
