@@ -1,5 +1,6 @@
 """How each tensor's updates were rounded, as far as the weights show it."""
 
+import functools
 from typing import Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ _FEWEST_COARSE = 100  # sampled updates that it takes to show a drift
 _FEWEST_JUMPS = 3  # that it takes to show that rounding makes up for anything
 
 
+@functools.lru_cache(maxsize=1)  # several checks of one run ask for them
 def verdicts(run: Run) -> dict[str, Verdict]:
     """For each tensor that an optimizer holds."""
     measured = {number: _measured(run, number) for number in {record.optimizer for record in run.records}}
