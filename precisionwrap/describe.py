@@ -123,9 +123,10 @@ def _memory(plan: Plan, policy: Policy, shard_count: int | None) -> list[str]:
         unit, scale = ("GiB", 2**30) if per_rank >= 2**30 else ("MiB", 2**20)
         return f"{total / count:.1f} bytes per parameter, {per_rank / scale:.1f} {unit} per rank"
 
-    lines = [f"weights, gradients and AdamW state: {line(with_sums=False)}"]
-    if line(with_sums=True) != line(with_sums=False):
-        lines.append(f"with several micro-batches a step: {line(with_sums=True)}")
+    alone, with_sums = line(with_sums=False), line(with_sums=True)
+    lines = [f"weights, gradients and AdamW state: {alone}"]
+    if with_sums != alone:
+        lines.append(f"with several micro-batches a step: {with_sums}")
     return lines
 
 
