@@ -5,6 +5,7 @@ The model's own library decides: its saving code runs on stand-ins, and the layo
 
 import dataclasses
 import tempfile
+import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from precisionwrap.base import modules
 from precisionwrap.checkpoint.skeleton import skeleton
-from precisionwrap.checkpoint.sources import LiveSource, spec_of
+from precisionwrap.checkpoint.sources import LiveSource, Spec, spec_of
 from precisionwrap.errors import CheckpointError
 from precisionwrap.libraries import diffusers, peft, transformers_files
 from precisionwrap.plan.plan import TensorPlan
@@ -48,6 +49,10 @@ class Layout:
             for file, tensors in self.weights.items()
         }
         return {"library": self.library, "weights": weights, "texts": self.texts, "protected": self.protected}
+
+
+# For each model, the latest layout that holds for any values of its tensors, and the tensors' shapes at the time.
+_traced: weakref.WeakKeyDictionary[Runtime, tuple[Layout, list[Spec]]] = weakref.WeakKeyDictionary()
 
 
 def saved_layout(manifest: dict[str, Any], computed: dict[str, Tensor]) -> Layout:
@@ -127,7 +132,11 @@ def _trace(runtime: Runtime, whole: dict[str, Tensor]) -> Layout:
             tensors[plan] = tracer.stand_in(plan.name, *spec_of(plan))
     library = _library_of(modules.unwrapped(runtime.model))
     model = runtime.model if library == "torch" else skeleton(runtime.model, tensors)
-    layout = Layout(library, {}, _texts(library, model), _protected(library, model, list(tensors)))
+    texts, specs = _texts(library, model), [spec_of(plan) for plan in tensors]
+    earlier, earlier_specs = _traced.get(runtime, (None, None))
+    if earlier is not None and (earlier.texts, earlier_specs) == (texts, specs):
+        return earlier
+    layout = Layout(library, {}, texts, _protected(library, model, list(tensors)))
 
     with tracer:
         files = _saved_tensors(library, model, tensors)
@@ -139,6 +148,9 @@ def _trace(runtime: Runtime, whole: dict[str, Tensor]) -> Layout:
             else:
                 layout.computed[f"{file}:{key}"] = tensor.detach().cpu().flatten().clone()
                 layout.weights[file][key] = Arrangement(tuple(tensor.shape), f"{file}:{key}")
+    # What peft saves also depends on which adapter is active, and no config file need show that.
+    if not whole and not layout.computed and library != "peft":
+        _traced[runtime] = layout, specs
     return layout
 
 

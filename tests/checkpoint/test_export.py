@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import precisionwrap as pw
-from precisionwrap.checkpoint import export
+from precisionwrap.checkpoint import export, layout
 from precisionwrap.checkpoint.export import export_checkpoint
 from precisionwrap.errors import CheckpointError, PrecisionWarning
 from tests.helpers import DEVICE, NO_CLIP, Dot, assert_identical, eager, on_ranks, rank, step, wrapped_sgd
@@ -123,3 +123,20 @@ def test_temporaries_do_not_grow_with_a_tensor(backend, tmp_path):
         pw.export(model, tmp_path, "fp32")
     assert largest.elements == 4096
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors")["w"], values, rtol=2**-15, atol=0)
+
+
+def test_the_layout_is_traced_again_only_when_the_model_has_changed(tmp_path):
+    model = llama()
+    model.register_buffer("counts", torch.zeros(2))
+    model = pw.wrap_model(model, "bf16_sr")
+    with mock.patch.object(layout, "_saved_tensors", wraps=layout._saved_tensors) as trace:
+        for _ in range(2):
+            pw.save_checkpoint(tmp_path / "saved", model)
+        assert trace.call_count == 1
+    model.counts = torch.ones(3, device=DEVICE)
+    pw.save_checkpoint(tmp_path / "saved", model)
+    export_checkpoint(tmp_path / "saved", tmp_path / "model")
+    assert load_file(tmp_path / "model/model.safetensors")["counts"].tolist() == [1, 1, 1]
+    model.generation_config.max_new_tokens = 77
+    pw.export(model, tmp_path / "model")
+    assert "77" in (tmp_path / "model/generation_config.json").read_text()
