@@ -62,6 +62,21 @@ def test_a_plain_loop_is_cured_by_its_lines(
     assert findings(tmp_path / "after") == {}
 
 
+def test_a_stalled_average_is_cured_by_its_lines(tmp_path: Path) -> None:
+    watch(lambda: rounding_cases.CASES["torchs_average"].train(True), tmp_path / "before")
+    *wrapping, _, _, build, update = findings(tmp_path / "before")["stalled-average"].lines
+
+    def cured() -> None:
+        script = {"model": Net()}
+        exec("\n".join([*wrapping, build]), script)
+        train(script["model"], before_forward=lambda step: exec(update, script))
+        with script["ema"].applied():
+            assert not torch.equal(script["model"].stem.weight, Net().stem.weight)
+
+    watch(cured, tmp_path / "after")
+    assert findings(tmp_path / "after") == {}
+
+
 def test_a_script_that_has_a_policy_is_told_what_to_change_in_it(tmp_path: Path) -> None:
     def under(policy: pw.Policy, folder: Path) -> dict:
         model = pw.wrap_model(Net(), policy, "single")

@@ -17,6 +17,7 @@ class Advice:
     needs: Literal["policy", "preset", "nothing"] = "policy"
     settings: dict[str, Any] = field(default_factory=dict)  # what to change in a policy that has the fault
     fix_in: dict[Framework, str] = field(default_factory=dict)  # in place of `fix`
+    in_loop: tuple[str, ...] = ()  # further lines, for a script that has a loop of its own
 
 
 ADVICE = {
@@ -76,8 +77,12 @@ ADVICE = {
     "stalled-average": Advice(
         "Hold the average in float32, and cast it only to evaluate or save it. A copy of a 16-bit model "
         "starts in 16 bits: call .to(dtype=torch.float32) on it.",
-        "No policy changes the script's own copies of the weights.",
-        needs="nothing",
+        "Use precisionwrap.Ema in its place, which is sharded as the weights are, and keeps moving in float32 "
+        "or bfloat16.",
+        in_loop=(
+            "ema = pw.Ema(model, decay=0.999)  # in place of the script's own average",
+            "ema.update()  # after each step; evaluate and export inside `with ema.applied():`",
+        ),
     ),
     "stalled-compute-weights": Advice(
         "After loading, add to each float32 weight uniform noise of less than half its 16-bit spacing, the "
@@ -121,6 +126,7 @@ _TOO_SMALL_FOR_FLOAT32 = Advice(
     "No policy stores weights wider than float32.",
     needs="nothing",
 )
+_IMPORT = "import precisionwrap as pw"
 # The optimizers that `bf16_sr` is sure to take.
 _WITH_AN_UPDATE_RULE = {"Adam", "AdamW", "SGD"}
 
@@ -134,6 +140,8 @@ def with_advice(findings: list[Finding], run: Run) -> list[Finding]:
             advice = _TOO_SMALL_FOR_FLOAT32
         fix = advice.fix_in.get(run.framework, advice.fix)
         lines = _lines(finding, advice, preset, run)
+        if run.framework == "loop" and advice.in_loop:
+            lines = (*(lines or [_IMPORT]), *advice.in_loop)
         advised.append(
             replace(finding, fix=fix, policy_fix=advice.policy_fix.format(preset=preset), lines=lines)
         )
@@ -174,17 +182,16 @@ def _code(framework: Framework, preset: str | None, settings: dict[str, Any]) ->
     if settings:
         keywords = ", ".join(f"{name}={value!r}" for name, value in settings.items()).replace("'", '"')
         policy = f"pw.load_policy({policy}, {keywords})"
-    importing = "import precisionwrap as pw"
     if framework == "trainer":
-        return importing, f"pw.wrap_trainer(trainer, {policy})  # before train()"
+        return _IMPORT, f"pw.wrap_trainer(trainer, {policy})  # before train()"
     if framework == "lightning":
         return (
-            *([importing] if settings else []),
+            *([_IMPORT] if settings else []),
             "from precisionwrap.integrations.lightning import PolicyStrategy",
             f"trainer = lightning.Trainer(strategy=PolicyStrategy({policy}), ...)  # and no precision=",
         )
     return (
-        importing,
+        _IMPORT,
         f"model = pw.wrap_model(model, {policy})  # in place of DDP, FSDP and autocast",
         "optimizer = pw.wrap_optimizer(optimizer, model)  # build the optimizer after wrap_model",
         "optimizer.backward(loss)  # in place of loss.backward(), a scaler and clipping",
