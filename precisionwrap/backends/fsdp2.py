@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -37,11 +36,8 @@ class Fsdp2(ShardedBackend):
         super().finish(shards)
         self.wrappers[self._root_unit]._get_fsdp_state()._lazy_init()  # or the first unit called is the root
         self._storages = {shard: _storage_id(shard.param) for shard in shards if not shard.plan.quantised}
+        self._stored = {shard.plan: shard.param for shard in shards}
         self._unwatched = {unit: list(self._params_of(unit)) for unit in self.wrappers}
-        for shard in shards:
-            if shard.plan.trainable and isinstance(shard.param, DTensor):
-                hook = partial(_placed_like, shard.param.placements)
-                shard.param.register_hook(torch.utils.hooks.unserializable_hook(hook))
 
     def can_use(self, shard: Shard) -> bool:
         if shard.plan.whole is None or shard.plan.quantised:
@@ -85,6 +81,14 @@ class Fsdp2(ShardedBackend):
                 f"The loss has a term that was computed from this rank's shard of {tensor.name}, outside the "
                 f"model's forward. {PENALTY_WAY_OUT}"
             )
+
+    def _gradient_reaches(self, tensor: TensorPlan) -> None:
+        super()._gradient_reaches(tensor)
+        # A first gradient that comes straight to a shard may be stored whole on every rank, and FSDP2 would
+        # add to it as to a shard. One that is added to zeros takes their layout.
+        param = self._stored[tensor]
+        if tensor.whole is None and param.grad is None and torch_private.backward_reaches([param]):
+            param.grad = torch.zeros_like(param)
 
     @torch_private.never_compiled
     def _after_gather(self, unit: Unit) -> None:
@@ -167,12 +171,6 @@ class _Param(versions.GradientInComputeDtype, FSDPParam):
     def init_unsharded_param(self) -> None:
         with outside_inference_mode():
             super().init_unsharded_param()
-
-
-def _placed_like(placements: Any, grad: Any) -> Tensor:
-    """A term computed from the stored DTensors may give a gradient in any layout, such as whole on every
-    rank. FSDP2 would add its own shard to that as if it were a shard too."""
-    return grad if grad.placements == placements else grad.redistribute(placements=placements)
 
 
 def _storage_id(param: Tensor) -> int:
