@@ -70,9 +70,7 @@ class PolicyAccelerator(Accelerator):
         return report is not None and report.skipped
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        gradients = runtime_of(self.trainer.model).gradients
-        gradients.finalize()
-        gradients.rescale(gradients.trainable, 1.0)
+        runtime_of(self.trainer.model).gradients.unscale()
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
         return clip_by_norm(*self._shards_of(parameters), max_norm, norm_type).norm.float()

@@ -1,5 +1,6 @@
 """Clipping by hand, ahead of `step()` or in a loop with a stock optimizer."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -7,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from precisionwrap.base import torch_private
-from precisionwrap.optim.norm import measure
+from precisionwrap.optim.norm import joint_norm, measure
 from precisionwrap.policy import fields
 from precisionwrap.runtime.gradients import Measurement
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.shard import Shard
 
 EPSILON = 1e-6  # as in torch's clip_grad_norm_
+_WAY_OUT = "Leave it out: clip.max_growth bounds each tensor instead."
 
 
 @torch.no_grad()
@@ -40,8 +42,14 @@ def clip_by_norm(
 ) -> Measurement:
     """Unscale and clip some gradients of these models, by their joint norm."""
     for runtime in runtimes:
+        if max_norm < math.inf or norm_type != runtime.policy.clip.norm_type:
+            runtime.gradients.early.refuse("Clipping", shards, _WAY_OUT)
         runtime.finalize()
     measured = measure(runtimes, set(shards), norm_type)
+    # The gradients that update_in_backward has freed still count.
+    used_up = [r.gradients.early.used_up for r in runtimes]
+    if norms := [by_shard[shard] for by_shard in used_up for shard in shards if shard in by_shard]:
+        measured = dataclasses.replace(measured, norm=joint_norm(torch.stack([measured.norm, *norms]), norm_type))
     grads = [grad for shard in shards if (grad := shard.grad) is not None]
     if grads and (max_norm < math.inf or measured.loss_scale != 1):
         # A non-finite gradient is left for the step to find.
@@ -71,6 +79,8 @@ def multiply_(grads: Sequence[Tensor], factor: Tensor) -> None:
 @torch.no_grad()
 def clip_by_value(runtimes: Sequence[Runtime], shards: list[Shard], limit: float) -> None:
     """Unscale and clamp. The gradients are measured first, since clamping would hide an overflow from the step."""
+    for runtime in runtimes:
+        runtime.gradients.early.refuse("Clipping", shards, _WAY_OUT)
     measured = clip_by_norm(runtimes, shards, math.inf, runtimes[0].policy.clip.norm_type)
     for shard in shards:
         if (grad := shard.grad) is not None:

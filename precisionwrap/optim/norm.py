@@ -1,4 +1,4 @@
-"""The norm of the whole gradient, in one collective and with no read from the device."""
+"""The norm of the whole gradient, or of each tensor's, with no read from the device."""
 
 import functools
 import math
@@ -9,19 +9,30 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from precisionwrap.base import torch_private
+from precisionwrap.base.world import World
+from precisionwrap.errors import PolicyError
 from precisionwrap.numerics import fusion
 from precisionwrap.runtime.gradients import Measurement
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 
 _CPU_CHUNK = 1 << 17  # an fp64 copy of this many elements stays in the cache
+_CHUNK = 1 << 22
+_EXPONENT = 0x7FF << 52  # of an fp64 number
 
 
 def measure(runtimes: Sequence[Runtime], held: Collection[Shard], norm_type: float) -> Measurement:
     """Measure the `held` gradients of these models. Collective."""
-    world = max((runtime.world for runtime in runtimes), key=lambda world: world.size)
+    world = _widest_world(runtimes)
     shards = [shard for runtime in runtimes for shard in runtime.shards()]
     scale = _bring_to_one_scale(runtimes, held)
+    policy = runtimes[0].policy
+    if policy.reproducible or policy.clip.max_growth is not None:
+        shards = [shard for shard in shards if shard in held]
+        each, call_mismatch = measure_each(runtimes, shards, norm_type)
+        padded = torch.cat([each, each.new_zeros(1)])  # the last stands for "all are finite"
+        norm = joint_norm(padded, norm_type) / scale
+        return Measurement(norm, _first_non_finite(padded), call_mismatch, shards, scale, each / scale)
 
     # In fp64 no finite gradient overflows, and how it is sharded no longer shows in the fp32 result.
     zero = torch.zeros((), dtype=_widest(world.device), device=world.device)
@@ -29,18 +40,79 @@ def measure(runtimes: Sequence[Runtime], held: Collection[Shard], norm_type: flo
     in_order = _norm_of_each([*grads, None], norm_type, zero)  # the last stands for "all are finite"
 
     # Only a range's owner counts it. Another rank's copy adds zero, unless it is not finite: then it adds NaN.
-    owned = _upload([*(shard.owner for shard in shards), False], torch.bool, world.device)
-    local_norm = _scaled_norm(in_order * owned, norm_type)
-    call_hash = zero + sum(runtime.backend.take_call_hash() for runtime in runtimes)
-    mine = torch.stack([local_norm, _first_non_finite(in_order), call_hash])
+    owned = upload([*(shard.owner for shard in shards), False], torch.bool, world.device)
+    local_norm = joint_norm(in_order * owned, norm_type)
+    mine = torch.stack([local_norm, _first_non_finite(in_order), zero + _call_hash(runtimes)])
     local_norms, firsts, call_hashes = world.stack(mine).unbind(dim=1)
     return Measurement(
-        norm=_scaled_norm(local_norms, norm_type) / scale,
+        norm=joint_norm(local_norms, norm_type) / scale,
         first_non_finite=firsts.min(),
         call_mismatch=call_hashes.max() - call_hashes.min(),
         shards=shards,
         loss_scale=scale,
     )
+
+
+def measure_each(runtimes: Sequence[Runtime], shards: Sequence[Shard], norm_type: float) -> tuple[Tensor, Tensor]:
+    """Each whole tensor's gradient norm, to fp32's precision, and a `Measurement`'s `call_mismatch`.
+
+    One collective, or two under `reproducible`. A tensor's norm does not depend on which others are measured.
+    """
+    world = _widest_world(runtimes)
+    zero = torch.zeros((), dtype=_widest(world.device), device=world.device)
+    grads = [shard.shaped_grad for shard in shards]
+    owned = upload([shard.owner for shard in shards], torch.bool, world.device)
+    mine = _norm_of_each(grads, norm_type, zero) * owned
+    rows = world.stack(torch.cat([mine, zero[None] + _call_hash(runtimes)]))
+    each, call_hashes = _norm_of_columns(rows[:, :-1], norm_type), rows[:, -1]
+
+    if runtimes[0].policy.reproducible and norm_type != math.inf:  # a largest element is exact as it is
+        require_exact_norm(norm_type, world.device)
+        sums = _exact_sums_of_squares(grads, rough=each.square()) * owned
+        each = world.stack(sums).sum(dim=0).sqrt().where(each.isfinite(), each)
+    # fp64's last bits depend on the sharding.
+    each = each.where(each > 1e38, each.float())
+    return each, call_hashes.max() - call_hashes.min()
+
+
+def require_exact_norm(norm_type: float, device: torch.device) -> None:
+    if norm_type not in (2, math.inf):
+        raise PolicyError(
+            f"norm_type is {norm_type}, but reproducible can add up only squares in an order that does not matter. "
+            "Use 2 or inf."
+        )
+    if _widest(device) != torch.float64:
+        raise PolicyError(f"reproducible needs float64 for the norm, which {device} lacks. Turn it off.")
+
+
+def _exact_sums_of_squares(grads: Sequence[Tensor | None], rough: Tensor) -> Tensor:
+    """Local sums, whose total over ranks is the same however a tensor is cut. `rough` is near that total."""
+    ceilings = (rough.view(torch.int64) & _EXPONENT).view(torch.float64) * 2
+    sums, left = fusion.sums_of_squares(grads, rough.device, ceilings)
+    for i in left:
+        if (grad := grads[i]) is not None:
+            for chunk in grad.data.view(-1).split(_CPU_CHUNK if grad.is_cpu else _CHUNK):
+                sums[i] += (chunk.double().square() + ceilings[i] - ceilings[i]).sum()
+    return sums
+
+
+def _norm_of_columns(rows: Tensor, norm_type: float) -> Tensor:
+    largest = rows.amax(dim=0)
+    if len(rows) == 1 or norm_type == math.inf:
+        return largest
+    unit = largest.clamp(min=torch.finfo(rows.dtype).tiny)
+    powers = (rows / unit) ** norm_type
+    while (half := len(powers) // 2) > 0:  # `sum` would choose its order by the number of columns
+        powers = torch.cat([powers[:half] + powers[half : 2 * half], powers[2 * half :]])
+    return powers[0] ** (1 / norm_type) * unit
+
+
+def _widest_world(runtimes: Sequence[Runtime]) -> World:
+    return max((runtime.world for runtime in runtimes), key=lambda world: world.size)
+
+
+def _call_hash(runtimes: Sequence[Runtime]) -> int:
+    return sum(runtime.backend.take_call_hash() for runtime in runtimes)
 
 
 def _bring_to_one_scale(runtimes: Sequence[Runtime], held: Collection[Shard]) -> float:
@@ -61,14 +133,14 @@ def _norm_of_each(grads: Sequence[Tensor | None], norm_type: float, zero: Tensor
     flat = {i: grad.data.view(-1) for i in left if (grad := grads[i]) is not None and grad.numel()}
     for storage in dict.fromkeys(grad.dtype for grad in flat.values()):  # a foreach kernel takes one dtype
         alike = {i: grad for i, grad in flat.items() if grad.dtype == storage}
-        positions = _upload(list(alike), torch.int64, zero.device)
+        positions = upload(list(alike), torch.int64, zero.device)
         norms.index_copy_(
             0, positions, torch.stack(_eager_norms(list(alike.values()), norm_type, zero.dtype))
         )
     return norms
 
 
-def _upload(values: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
@@ -90,8 +162,8 @@ def _eager_norms(grads: list[Tensor], norm_type: float, dtype: torch.dtype) -> l
 
 
 def _norm_in_chunks(grad: Tensor, norm_type: float, dtype: torch.dtype) -> Tensor:
-    chunks = [_scaled_norm(chunk.to(dtype), norm_type) for chunk in grad.split(1 << 22)]
-    return _scaled_norm(torch.stack(chunks), norm_type)
+    chunks = [joint_norm(chunk.to(dtype), norm_type) for chunk in grad.split(_CHUNK)]
+    return joint_norm(torch.stack(chunks), norm_type)
 
 
 def _sum_of_squares_on_cpu(grad: Tensor) -> Tensor:
@@ -101,7 +173,7 @@ def _sum_of_squares_on_cpu(grad: Tensor) -> Tensor:
     return torch.stack([_sum_of_squares_on_cpu(chunk) for chunk in grad.split(_CPU_CHUNK)]).sum()
 
 
-def _scaled_norm(values: Tensor, norm_type: float) -> Tensor:
+def joint_norm(values: Tensor, norm_type: float) -> Tensor:
     """A norm whose powers cannot overflow. NaN and inf still come through, as one or the other."""
     largest = values.abs().max().clamp(min=torch.finfo(values.dtype).tiny)
     return vector_norm(values / largest, norm_type) * largest

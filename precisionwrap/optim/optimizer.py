@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +12,26 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precisionwrap.backends import lockstep
+from functools import partial
+from precisionwrap.backends import Backend, lockstep
+from precisionwrap.optim.early import EarlyStep
+from precisionwrap.optim.growth import Growth
+from precisionwrap.runtime.early import Updater
 from precisionwrap.base import torch_private
-from precisionwrap.errors import PolicyError, warn
+from precisionwrap.errors import PolicyError, some, warn
 from precisionwrap.libraries import torchao
 from precisionwrap.optim import guards
 from precisionwrap.optim.clip import EPSILON
 from precisionwrap.optim.moment_range import MomentRange
-from precisionwrap.optim.norm import measure
+from precisionwrap.optim.norm import measure, upload
 from precisionwrap.optim.parts import Part, find_parts
 from precisionwrap.runtime import request
-from precisionwrap.runtime.gradients import Gradients
+from precisionwrap.runtime.gradients import Gradients, Measurement
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.shard import Shard
+
+Gates = dict[Shard, Tensor]
+_RANKS_PARTED = f"Ranks called different units in this step, which mixes up sharded weights. {lockstep.WAY_OUT}"
 
 
 @dataclass(frozen=True)
@@ -73,11 +80,14 @@ class WrappedOptimizer(Optimizer):
             id(shard.param): (runtime, shard) for runtime in runtimes for shard in runtime.shards()
         }
         self._moment_range = MomentRange()
+        limit = self._policy.clip.max_growth
+        self._growth = None if limit is None else Growth(limit, runtimes)
+        self._early: EarlyStep | None = None
         self.last_step: StepReport | None = None
         self.defaults = dict(ChainMap(*(inner.defaults for inner in optimizers)))
         torch_private.init_optimizer_hooks(self)
         for runtime in runtimes:
-            for name in ("clip", "loss_scale", "max_skipped_steps"):
+            for name in ("clip", "loss_scale", "max_skipped_steps", "update_in_backward", "reproducible"):
                 if getattr(runtime.policy, name) != getattr(self._policy, name):
                     raise PolicyError(
                         f"The models' policies differ in {name}, but one optimizer makes one decision. "
@@ -113,11 +123,46 @@ class WrappedOptimizer(Optimizer):
         if kwargs.get("inputs") is not None:
             for runtime in self._runtimes:
                 guards.refuse_backward_to_shards(kwargs["inputs"], runtime)
-        with self._scaled(loss, average) as scaled:
-            scaled.backward(**kwargs)
+        if not self._policy.update_in_backward:
+            with self._scaled(loss, average) as scaled:
+                scaled.backward(**kwargs)
+            return
+        early = self._begin_early_step()
+        updaters = {r.backend: Updater(early.held, partial(early.update, r)) for r in self._runtimes}
+        try:
+            with self._scaled(loss, average, updaters) as scaled:
+                scaled.backward(**kwargs)
+            for runtime in self._runtimes:
+                runtime.gradients.early.use_the_rest()
+        except BaseException as error:
+            for runtime in self._runtimes:
+                runtime.gradients.early.interrupt(error)
+            raise
+
+    def _begin_early_step(self) -> EarlyStep:
+        parts = self._parts()
+        for runtime in self._runtimes:
+            runtime.refuse_while_applied("optimizer.backward(), which updates weights under this policy,")
+            runtime.gradients.early.refuse(
+                "A second optimizer.backward()",
+                (shard for part in parts for shard in part.shards),
+                "Put `with no_sync(model):` around all but a step's last micro-batch.",
+            )
+        self._pending_early_step()
+        self._early = EarlyStep(self._runtimes, parts, self._growth, self._counts["steps"] + 1)
+        return self._early
+
+    def _pending_early_step(self) -> EarlyStep | None:
+        """The step that backward has begun, if it has. One that a failed backward left is put away."""
+        if self._early is not None and not self._early.is_pending:
+            self._early.finish()
+            self._early = None
+        return self._early
 
     @contextmanager
-    def _scaled(self, loss: Tensor, average: bool = True) -> Iterator[Tensor]:
+    def _scaled(
+        self, loss: Tensor, average: bool = True, updaters: Mapping[Backend, Updater] | None = None
+    ) -> Iterator[Tensor]:
         """For a framework that calls backward itself: it does so inside this, on the tensor that this gives."""
         for runtime in self._runtimes:
             runtime.gradients.check_averaging(average)
@@ -125,12 +170,12 @@ class WrappedOptimizer(Optimizer):
         factor = scale if average else scale * self._ranks_averaged_over()
         for runtime in self._runtimes:
             runtime.gradients.expect(scale)
-        with request.making(request.Request(scale, average)):
+        with request.making(request.Request(scale, average, updaters or {})):
             yield loss if factor == 1 else loss.float() * factor
 
     def _ranks_averaged_over(self) -> int:
         """What the backends divide by, and a sum must make up for."""
-        sizes = {runtime.world.size for runtime in self._runtimes}
+        sizes = {1 if self._policy.reproducible else runtime.world.size for runtime in self._runtimes}
         if len(sizes) > 1:
             raise PolicyError(
                 "average=False needs the optimizer's models to be spread over the same number of ranks. "
@@ -169,20 +214,54 @@ class WrappedOptimizer(Optimizer):
             guards.refuse_unscaled_backward(runtime)
             runtime.finalize()
 
-        self.last_step, culprit = self._measure(shards)
-        factors = self._factors(shards, self.last_step.grad_norm)
+        if early := self._pending_early_step():
+            self._finish_early_step(early, parts)
+            return
+
+        measurements = self._measure(shards)
+        self.last_step, culprit = self._read(measurements)
+        gates = None
         if not self.last_step.skipped:
             self._check_range(shards, self.last_step.grad_norm)
+            gates = self._gates(shards, measurements, self.last_step.grad_norm)
+        factors = self._factors(shards, self.last_step.grad_norm)
         self._note_step(shards, self.last_step.skipped)
         if self.last_step.skipped:
             self._skip(culprit)
             return
         self._counts = {"steps": self._counts["steps"] + 1, "skipped_in_a_row": 0}
         for part in parts:
-            part.step({shard: factors[shard] for shard in part.shards}, self._counts["steps"])
+            part.step({shard: factors[shard] for shard in part.shards}, self._counts["steps"], gates)
 
-    def _measure(self, shards: list[Shard]) -> tuple[StepReport, str | None]:
-        """The step's one read from the device. Also returns the name of a gradient that is not finite."""
+    def _finish_early_step(self, early: EarlyStep, parts: list[Part]) -> None:
+        with ExitStack() as hooks:
+            for part in parts:
+                hooks.enter_context(part.stepping())
+            early.refuse_changed_options()
+            for runtime in self._runtimes:
+                runtime.gradients.early.refuse_new_gradients(early.held)
+            for runtime in self._runtimes:
+                used_up = runtime.gradients.early.used_up
+                if rest := [s for s in runtime.gradients.trainable if s in early.held and s not in used_up]:
+                    early.update(runtime, rest)
+            outcome, self._early = early.finish(), None
+
+        shards = list(early.held)
+        skipped = len(outcome.not_finite) == len(shards)
+        self._note_step(shards, skipped)
+        if outcome.ranks_parted:
+            raise PolicyError(_RANKS_PARTED)
+        self.last_step = StepReport(_combine(outcome.norms, self._policy.clip.norm_type), skipped, 1.0)
+        if not outcome.not_finite:
+            self._check_range(shards, self.last_step.grad_norm)
+            self._counts = {"steps": self._counts["steps"] + 1, "skipped_in_a_row": 0}
+            return
+        try:
+            self._skip(some(shard.name for shard in outcome.not_finite), partly=not skipped)
+        finally:
+            self._counts["steps"] += not skipped
+
+    def _measure(self, shards: list[Shard]) -> list[Measurement]:
         norm_type = self._policy.clip.norm_type
         # Gradients that clip_grad_norm_ has clipped are not measured again.
         earlier = {shard: self._gradients_of(shard).clipping_of(shard) for shard in shards}
@@ -190,20 +269,33 @@ class WrappedOptimizer(Optimizer):
         rest = {shard for shard, measurement in earlier.items() if measurement is None}
         if rest or not measurements:
             measurements.append(measure(self._runtimes, rest, norm_type))
+        return measurements
 
+    def _read(self, measurements: list[Measurement]) -> tuple[StepReport, str | None]:
+        """The step's one read from the device. Also returns the name of a gradient that is not finite."""
         rows = [torch.stack([m.norm, m.first_non_finite, m.call_mismatch]) for m in measurements]
         norms, indices, mismatches = zip(*torch.stack(rows).tolist(), strict=True)
         if any(mismatches):
-            raise PolicyError(
-                f"Ranks called different units in this step, which mixes up sharded weights. {lockstep.WAY_OUT}"
-            )
+            raise PolicyError(_RANKS_PARTED)
         culprits = (
             m.shards[int(i)].name for m, i in zip(measurements, indices, strict=True) if i < len(m.shards)
         )
-        norm = _combine(norms, norm_type)
-        return StepReport(norm, not math.isfinite(norm), self._runtimes[0].scaler.latest), next(
-            culprits, None
-        )
+        norm = _combine(norms, self._policy.clip.norm_type)
+        report = StepReport(norm, not math.isfinite(norm), self._runtimes[0].scaler.latest)
+        return report, next(culprits, None)
+
+    def _gates(self, shards: list[Shard], measurements: list[Measurement], norm: float) -> Gates | None:
+        """`max_growth`'s factor for each gradient, which applies after clipping by the global norm."""
+        if self._growth is None or not shards:
+            return None
+        measured = measurements[-1]
+        if any(self._gradients_of(shard).clipping_of(shard) for shard in shards):  # their norms have changed
+            measured = measure(self._runtimes, set(shards), self._policy.clip.norm_type)
+        assert measured.each is not None
+        factors = self._factors(shards, norm)
+        shrink = [factors[shard] * measured.loss_scale for shard in measured.shards]
+        norms = measured.each * upload(shrink, measured.each.dtype, measured.each.device)
+        return dict(zip(measured.shards, self._growth.bound(measured.shards, norms).unbind(), strict=True))
 
     def _factors(self, shards: list[Shard], norm: float) -> dict[Shard, float]:
         """For each gradient, the one number that both unscales and clips it."""
@@ -232,7 +324,7 @@ class WrappedOptimizer(Optimizer):
     def _gradients_of(self, shard: Shard) -> Gradients:
         return self._homes[id(shard.param)][0].gradients
 
-    def _skip(self, culprit: str | None) -> None:
+    def _skip(self, culprit: str | None, partly: bool = False) -> None:
         self._counts["skipped_in_a_row"] += 1
         count = self._counts["skipped_in_a_row"]
         cause = f"the gradient of {culprit or 'the model'} is not finite"
@@ -242,17 +334,24 @@ class WrappedOptimizer(Optimizer):
                 "`python -m precisionwrap doctor` finds the first module that overflows."
             )
         if self._policy.loss_scale is None:
-            warn(f"Step {self._counts['steps'] + 1} was skipped on every rank: {cause}.")
+            extent = "for those tensors alone, on every rank" if partly else "on every rank"
+            warn(f"Step {self._counts['steps'] + 1} was skipped {extent}: {cause}.")
 
     def _parts(self) -> list[Part]:
         return find_parts(self.optimizers, self._homes, self._runtimes[0])
 
     def own_state(self) -> dict[str, Any]:
-        return {**self._counts, "loss_scale": self._runtimes[0].scaler.state_dict()}
+        for runtime in self._runtimes:
+            runtime.gradients.early.refuse("Saving the optimizer", self._held(), "Save after step().")
+        self._pending_early_step()
+        growth = {} if self._growth is None else {"running_norms": self._growth.state_dict()}
+        return {**self._counts, "loss_scale": self._runtimes[0].scaler.state_dict(), **growth}
 
     def load_own_state(self, state: dict[str, Any]) -> None:
         self._counts = {name: state[name] for name in self._counts}
         self._runtimes[0].scaler.load_state_dict(state["loss_scale"])
+        if self._growth is not None:
+            self._growth.load_state_dict(state.get("running_norms", []))
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, for the same layout. `save_checkpoint` writes one that loads anywhere."""

@@ -1,5 +1,7 @@
 """Sums over micro-batches in `accumulate_dtype`, where adding into `.grad` would use another dtype."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,8 @@ MANY_MICRO_BATCHES = 8
 
 
 def _sum_dtype(tensor: TensorPlan, policy: Policy) -> torch.dtype:
+    if policy.reproducible:
+        return torch.float32
     return tensor.storage if tensor.kept else policy.accumulate_dtype or tensor.storage
 
 
@@ -35,7 +39,7 @@ class Accumulator:
         self.sums: dict[Shard, Tensor] = {}
         self._narrow: torch.dtype | None = None
         self._count = 0
-        for shard in trainable:
+        for shard in () if policy.reproducible else trainable:  # `OrderedSum` then holds the sums
             if (dtype := held_aside_in(shard.plan, policy)) is not None:
                 self._dtypes[shard] = dtype
             if (dtype := _sum_dtype(shard.plan, policy)) != torch.float32:
@@ -65,9 +69,9 @@ class Accumulator:
                 torch.where(total.to(grad.dtype) == grad, total, grad.to(dtype), out=total)
             grad.zero_()
 
-    def after_backward(self) -> None:
-        for shard, total in self.sums.items():
-            if (grad := shard.grad) is not None:
+    def after_backward(self, shards: Iterable[Shard]) -> None:
+        for shard in shards:
+            if (total := self.sums.get(shard)) is not None and (grad := shard.grad) is not None:
                 grad.copy_(total.add_(grad))
 
     def reset(self) -> None:

@@ -12,6 +12,8 @@ from torch import Tensor
 from precisionwrap.backends import Backend
 from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, warn
+from precisionwrap.plan.plan import Plan
+from precisionwrap.runtime.early import EarlyUse
 from precisionwrap.policy import Policy
 from precisionwrap.runtime import request
 from precisionwrap.runtime.accumulate import Accumulator
@@ -35,6 +37,7 @@ class Measurement:
     call_mismatch: Tensor  # not zero if ranks have called different units
     shards: Sequence[Shard]
     loss_scale: float
+    each: Tensor | None = None  # the unscaled norm of each of `shards`, if the policy needs them
 
 
 class Gradients:
@@ -44,15 +47,18 @@ class Gradients:
     the first moment at which a collective is safe: a rank whose error is not caught should exit, not wait.
     """
 
-    def __init__(self, backend: Backend, policy: Policy) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, policy: Policy, plan: Plan) -> None:
+        self._backend, self._is_reproducible = backend, policy.reproducible
         self.trainable = [shard for shard in backend.shards if shard.plan.trainable]
         self.accumulator = Accumulator(self.trainable, policy)
+        inner_units = plan.units[:-1] if policy.update_in_backward else []
+        self.early = EarlyUse(backend, inner_units, self.accumulator)
         self.phase = Phase.READY
         self.wants_sync = True  # false under no_sync
         self.from_plain_backward = False  # whether they hold a backward that no optimizer of ours ran
         self._averaged: bool | None = None  # whether this step's backwards average over ranks, or sum
         self._syncs = True  # whether the latest forward's backward reduces
+        self._is_last = True  # whether the latest forward ran outside no_sync
         self._scales: dict[Shard, float] = {}  # the loss scale that each gradient carries, if not 1
         self._clipped: dict[Shard, Measurement] = {}  # those that clip_grad_norm_ has clipped
         # The callback that will end the running backward. Only autograd holds it, and drops it on an error.
@@ -63,7 +69,9 @@ class Gradients:
 
     def before_forward(self) -> None:
         self.notice_failure()
+        self.early.progress.before_forward()
         if torch.is_grad_enabled():
+            self._is_last = self.wants_sync
             self._syncs = self.wants_sync or self.accumulator.needs_every_sync
 
     def begin_backward(self) -> bool:
@@ -93,9 +101,16 @@ class Gradients:
         self.expect(asked.scale if asked else 1.0)
         self._backend.begin_backward(self._syncs)
         self.accumulator.before_backward(first)
+        updates = asked is not None and self._is_last and self.wants_sync
+        self.early.start(asked.updaters.get(self._backend) if asked and updates else None)
 
     def check_averaging(self, average: bool) -> None:
         """Raise unless a backward that averages over ranks, or one that sums, may add to the gradients."""
+        if average and self._is_reproducible:
+            raise PolicyError(
+                "reproducible needs optimizer.backward(loss, average=False), where loss is this micro-batch's "
+                "part of the whole step's loss. An average over ranks would depend on their number."
+            )
         if self._averaged not in (None, average) and not self._is_empty():
             raise PolicyError(
                 "This step mixes backward(loss, average=False), which sums over ranks, with a backward that "
@@ -109,13 +124,15 @@ class Gradients:
     def _end_backward(self) -> None:
         wrote = self.phase is Phase.BACKWARD
         if wrote:
+            self._backend.collect()
             # FSDP cannot tell an unused parameter from one with a zero gradient, so no backend does.
             for shard in self.trainable:
-                if shard.param.grad is None and shard.param.numel():
+                if shard.param.grad is None and shard.param.numel() and shard not in self.early.used_up:
                     shard.param.grad = torch.zeros_like(shard.param)
             if self._syncs:
                 self._backend.reduce()
-            self.accumulator.after_backward()
+            self.accumulator.after_backward(self.trainable)
+            self.early.progress.after_backward()
             self.phase = Phase.READY if self._syncs else Phase.LOCAL
             self._foreign_clip.after_backward(
                 scaled=self.scale_of(self.trainable[0]) != 1, local=not self._syncs
@@ -128,6 +145,7 @@ class Gradients:
         if self._ending is not None and (self._ending() is None or not torch_private.in_backward()):
             self._ending = None
             self._backend.abandon_backward()
+            self.early.progress.after_backward()
             if self.phase is Phase.BACKWARD:
                 self.phase = Phase.FAILED
 
@@ -147,15 +165,17 @@ class Gradients:
             end = self._end_backward
             self.phase, self._ending = Phase.BACKWARD, weakref.ref(end)
             self._backend.begin_backward(sync=True)
+            self._backend.collect()
             self._backend.reduce()
             for shard in cleared:
                 shard.param.grad = None
         self.phase, self._syncs, self._ending = Phase.READY, True, None
 
     @contextmanager
-    def clearing(self, shards: Iterable[Shard]) -> Iterator[None]:
+    def clearing(self, shards: Sequence[Shard]) -> Iterator[None]:
         """Around some `zero_grad` of `shards`. It forgets what those gradients have been through."""
         self.notice_failure()
+        self.early.before_clearing(shards)
         yield
         for shard in shards:
             self._scales.pop(shard, None)
@@ -169,7 +189,7 @@ class Gradients:
         if self.phase is not Phase.FAILED:
             return
         # One process goes on with what was written, as plain torch does, unless part of the sum was held aside.
-        usable = self._backend.is_alone and not self.accumulator.sums
+        usable = self._backend.is_alone and not self.accumulator.sums and not self._is_reproducible
         self.phase = Phase.READY
         self.accumulator.reset()
         if usable:
@@ -203,6 +223,11 @@ class Gradients:
         self.rescale(self.trainable, scale)
         self._clipped.clear()
 
+    def unscale(self) -> None:
+        """Finalize the gradients and take the loss scale out of them, for a framework's callbacks to see."""
+        self.finalize()
+        self.rescale(self.trainable, 1.0)
+
     def mark_unscaled(self, shards: Iterable[Shard]) -> None:
         for shard in shards:
             self._scales.pop(shard, None)
@@ -213,8 +238,10 @@ class Gradients:
     def clipping_of(self, shard: Shard) -> Measurement | None:
         return self._clipped.get(shard)
 
-    def mark_stepped(self, shards: Iterable[Shard]) -> None:
+    def mark_stepped(self, shards: Sequence[Shard]) -> None:
         self.accumulator.reset()
+        self._backend.forget_sums()
+        self.early.forget(shards)
         self._averaged = None
         for shard in shards:
             self._clipped.pop(shard, None)

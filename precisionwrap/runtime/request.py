@@ -1,13 +1,17 @@
 """What one of our optimizers asks of the backward that it is running."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
+
+from precisionwrap.backends import Backend
+from precisionwrap.runtime.early import Updater
 
 
 class Request(NamedTuple):
     scale: float  # of the loss
     average: bool  # over ranks; otherwise gradients are summed
+    updaters: Mapping[Backend, Updater]  # for each model that it updates during backward
 
 
 # Not thread-local: autograd runs a backward's hooks on threads of its own.

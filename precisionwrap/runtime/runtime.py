@@ -28,7 +28,7 @@ class Runtime:
         self.model, self.policy, self.plan, self.backend = model, policy, plan, backend
         self.world = backend.world
         self.scaler = LossScaler(policy.loss_scale)
-        self.gradients = Gradients(backend, policy)
+        self.gradients = Gradients(backend, policy, plan)
         self.outside = OutsideUse(backend)
         self.running = False  # whether a call is under way, so that one inside it is already under the policy
         self.called_from_inside: dict[

@@ -242,8 +242,7 @@ class _PolicyPrecision(Precision):
     def _after_closure(self, model: Any, optimizer: Any) -> None:
         # As under Lightning's own mixed precision, on_before_optimizer_step sees unscaled gradients.
         for runtime in self._strategy._runtimes:
-            runtime.gradients.finalize()
-            runtime.gradients.rescale(runtime.gradients.trainable, 1.0)
+            runtime.gradients.unscale()
         super()._after_closure(model, optimizer)
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
