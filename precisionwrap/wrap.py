@@ -13,6 +13,7 @@ from precisionwrap.base.world import World, connect
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.libraries import torchao
 from precisionwrap.optim.guards import watch_stock_optimizers
+from precisionwrap.optim.norm import require_exact_norm
 from precisionwrap.plan import float8
 from precisionwrap.plan.plan import Plan, make_plan
 from precisionwrap.policy import BackendConfig, Policy, as_plain
@@ -56,6 +57,8 @@ def wrap_model(
         _refuse_wrapped(model)
         methods = check_methods(model, methods)
         _require_float8_hardware(policy, world.device)
+        if policy.reproducible:
+            _require_reproducible(policy, config, mesh, world.device)
         linears, notes = float8.choose_linears(model, policy) if policy.float8 else (set(), [])
         stored = {} if weights is None or callable(weights) else find_stored(weights, model)
         in_files = {name: entry.dtype for name, entry in stored.items()}
@@ -73,7 +76,8 @@ def wrap_model(
     install_casts(plan, policy, world.device)
 
     # One unit is whole at a time, and files are read after sharding, when each rank knows its ranges.
-    wrapper = backend_class(config.name)(model, config, Reduction(policy.reduce_dtype, world), mesh)
+    reduction = Reduction(policy.reduce_dtype, world, ordered=policy.reproducible)
+    wrapper = backend_class(config.name)(model, config, reduction, mesh)
     wrapper.adjust(plan)
     shards = {}
     for unit in plan.units:
@@ -128,6 +132,17 @@ def _require_float8_hardware(policy: Policy, device: torch.device) -> None:
         raise PolicyError(
             f"float8 is set, but {device} has no float8 arithmetic. "
             "Set float8.emulate=true to study its numbers, or use fp32_master."
+        )
+
+
+def _require_reproducible(
+    policy: Policy, config: BackendConfig, mesh: DeviceMesh | None, device: torch.device
+) -> None:
+    require_exact_norm(policy.clip.norm_type, device)
+    if mesh is not None and mesh.ndim == 2 and backend_class(config.name).is_sharded:
+        raise PolicyError(
+            "reproducible adds each element on one rank, but on a (replicate, shard) mesh several ranks hold it. "
+            "Leave the mesh out to shard over all ranks, or use ddp."
         )
 
 

@@ -1,7 +1,9 @@
 """The interface of a backend, and with it the backend of one process."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -10,9 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.backends.cast_on_access import Caster
 from precisionwrap.backends.edits import Edits, refuse_lost
+from precisionwrap.backends.ordered import Bucket, OrderedSum
 from precisionwrap.backends.reduction import Reduction
 from precisionwrap.base import torch_private
 from precisionwrap.base.nested import tensors_in
+from precisionwrap.errors import PolicyError
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import BackendConfig
 from precisionwrap.shards.shard import Shard
@@ -52,6 +56,11 @@ class Backend:
         self.shards: list[Shard] = []
         self.description = config.name
         self.shard_count = 1  # how many ranks share one copy of the weights
+        self.ordered = OrderedSum(self.world, self._show_gradients) if reduction.ordered else None
+        self._written: set[TensorPlan] = set()  # the stored parameters that this backward has written to
+        self._forward_reached: object | None = (
+            None  # stands for the one whose outputs this backward has reached
+        )
 
     @property
     def is_alone(self) -> bool:
@@ -73,6 +82,9 @@ class Backend:
         for shard in shards:
             if shard.plan.trainable:
                 shard.param.register_hook(weak_hook(self._gradient_reaches, shard.plan))
+        if self.ordered:
+            trainable = [shard for shard in shards if shard.plan.trainable]
+            self.ordered.add_whole([shard for shard in trainable if shard.plan.whole or not self.is_sharded])
 
     # Forward
 
@@ -102,6 +114,27 @@ class Backend:
 
     def begin_backward(self, sync: bool) -> None:
         """Called before the first gradient is written. Without `sync`, gradients may stay local."""
+        self._written.clear()
+        self._forward_reached = None
+        if self.ordered:
+            self.ordered.begin(sync)
+
+    def final_gradients(self, unit: Unit, shards: list[Shard]) -> list[Shard]:
+        """Of a unit that backward has left for good, the shards whose gradients are complete and averaged."""
+        # A weight that is also used outside its unit gets its gradient later.
+        return [] if self.ordered else [shard for shard in shards if shard.plan in self._written]
+
+    @contextmanager
+    def using_up(self, unit: Unit, shards: list[Shard]) -> Iterator[None]:
+        """Around an update of `final_gradients` during backward, which sets their `.grad` to `None`."""
+        yield
+        # Kernels write by address. This way autograd raises if it still needs the old values.
+        torch.autograd.graph.increment_version([shard.param for shard in shards])
+
+    def collect(self) -> None:
+        """Called when autograd has written all that it will."""
+        if self.ordered:
+            self.ordered.end()
 
     def reduce(self) -> None:
         """Finish averaging gradients over ranks, at the end of a backward that began with `sync`."""
@@ -111,16 +144,52 @@ class Backend:
 
     def abandon_backward(self) -> None:
         """Be ready for a forward, after a backward that raised. What is in `.grad` no longer matters."""
+        if self.ordered:
+            self.ordered.abandon()
+
+    def forget_sums(self) -> None:
+        """Called when the gradients have been stepped."""
+        if self.ordered:
+            self.ordered.forget()
 
     @torch_private.never_compiled
     def _after_forward(self, output: Any) -> None:
         refuse_lost(self.edits.lost)
         # The weights' own hooks would do, but under reentrant checkpointing they see only inner backwards.
-        hook_outputs(output, lambda _: self.on_backward())
+        hook_outputs(output, partial(self._output_reached, object()))
+
+    def _output_reached(self, forward: object, _: Tensor | None = None) -> None:
+        self.on_backward()
+        if self.ordered and self.ordered.is_open:
+            if self._forward_reached not in (None, forward):
+                raise PolicyError(
+                    "This loss comes from several calls of the model, whose gradients each backend would add in "
+                    "its own order, so reproducible cannot hold. Make the calls inside one method of the model, "
+                    "and name it in wrap_model(..., methods=[...])."
+                )
+            self._forward_reached = forward
 
     def _gradient_reaches(self, tensor: TensorPlan) -> None:
         """Autograd is about to write to a stored parameter."""
         self.on_backward()
+        self._written.add(tensor)
+        if self.ordered and self.ordered.is_open:
+            if not self.is_sharded:  # among FSDP's collectives, ranks might send at different points
+                self.ordered.send_what_is_written()
+            self.ordered.note_write(tensor)
+
+    def _show_gradients(self, bucket: Bucket, flat: Tensor | None) -> None:
+        """Make each `.grad` in the bucket a view of `flat`, or `None`."""
+        if flat is None:
+            for shard in bucket.shards:
+                shard.param.grad = None
+            return
+        for shard, view in bucket.views(flat):
+            shard.param.grad = self._like_param(shard, view.view(shard.unwrap(shard.param).shape))
+
+    def _like_param(self, shard: Shard, local: Tensor) -> Tensor:
+        """The reverse of `shard.unwrap`."""
+        return local
 
     def _whole(self, tensor: TensorPlan, unwrap: Callable[[Tensor], Tensor] = lambda t: t) -> Shard:
         param = tensor.get()

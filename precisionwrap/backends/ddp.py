@@ -9,6 +9,7 @@ from precisionwrap.backends.base import Backend
 from precisionwrap.backends.reduction import Reduction
 from precisionwrap.base import versions
 from precisionwrap.base.world import ensure_group
+from precisionwrap.plan.plan import Unit
 from precisionwrap.shards.shard import Shard
 
 
@@ -18,7 +19,8 @@ class Ddp(Backend):
 
     def finish(self, shards: list[Shard]) -> None:
         super().finish(shards)
-        self._trainable = [shard.param for shard in self.shards if shard.plan.trainable]
+        # Under `reproducible`, DDP has nothing to reduce.
+        self._trainable = [shard.param for shard in self.shards if shard.plan.trainable and not self.ordered]
         self._used: set[int] = set()  # the ids of the parameters that this backward has reached
         if not self._trainable:
             return
@@ -39,8 +41,9 @@ class Ddp(Backend):
             param.register_post_accumulate_grad_hook(lambda p: used.add(id(p)))
 
     def begin_backward(self, sync: bool) -> None:
+        super().begin_backward(sync)
         self._used.clear()
-        if sync:
+        if sync and self._trainable:
             self._reducer._rebuild_buckets()
             self._reducer.prepare_for_backward([])
 
@@ -50,7 +53,11 @@ class Ddp(Backend):
         if unused := [param for param in self._trainable if id(param) not in self._used]:
             torch.autograd.backward(unused, [torch.zeros_like(param) for param in unused])
 
+    def final_gradients(self, unit: Unit, shards: list[Shard]) -> list[Shard]:
+        return []  # they lie in DDP's buckets, which are complete only at the end, and are never freed
+
     def abandon_backward(self) -> None:
+        super().abandon_backward()
         if self._trainable:
             dist.barrier(self.world.group)  # buckets that were sent are still being written to
             self._reducer._reset_state()

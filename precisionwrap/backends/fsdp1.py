@@ -1,17 +1,19 @@
 """FSDP1: each unit is one flat tensor, and a parameter is the 1-D piece of it that this rank holds."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 from torch.distributed.fsdp import _runtime_utils as fsdp
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.overrides import TorchFunctionMode
 
+from precisionwrap.backends.base import weak_hook
+from precisionwrap.backends.ordered import Bucket, OrderedSum
 from precisionwrap.backends.sharded import PENALTY_WAY_OUT, Call, ShardedBackend, outside_inference_mode
 from precisionwrap.base import torch_private
 from precisionwrap.base.nested import tensors_in
@@ -57,12 +59,14 @@ class Fsdp1(ShardedBackend):
         return shards
 
     def finish(self, shards: list[Shard]) -> None:
+        self._wrapper_of: dict[Bucket, Any] = {}
         super().finish(shards)
         # Left to the first call, this could run under inference_mode, or take an inner unit for the root.
         fsdp._lazy_init(self.root, self.root)
         self._flat_units = [wrapper for unit, wrapper in self.wrappers.items() if unit.sharded]
         self._forms = {shard: (shard.param.shape, shard.param.dtype) for shard in shards}
         self._hooks: dict[Any, list[tuple[Any, Any]]] = {}  # for each flat tensor, one from each forward
+        self._used_up: set[Shard] = set()  # by this backward's updates
         for unit, wrapper in self.wrappers.items():
             if unit.sharded and wrapper._handle.flat_param.requires_grad:
                 self._watch_gathered(wrapper._handle.flat_param, unit)
@@ -91,18 +95,24 @@ class Fsdp1(ShardedBackend):
             if handle.uses_sharded_strategy and not handle.needs_unshard():
                 _reshard(wrapper)
 
+    def begin_backward(self, sync: bool) -> None:
+        super().begin_backward(sync)
+        self._used_up.clear()
+
+    @contextmanager
+    def using_up(self, unit: Unit, shards: list[Shard]) -> Iterator[None]:
+        with super().using_up(unit, shards):
+            _run_gradient_hooks(shards)
+            yield
+        flat = self.wrappers[unit]._handle.flat_param
+        _drop_gradient(flat)
+        flat._post_backward_called = False  # or the end of backward would look for the gradient
+        self._used_up.update(shards)
+
     def end_backward(self, wrote_gradients: bool) -> None:
         super().end_backward(wrote_gradients)
-        if not wrote_gradients:
-            return
-        # Autograd writes to the flat tensors, so it never runs a parameter's own hooks. FSDP2 runs them itself.
-        for shard in self.shards:
-            param = shard.param
-            if param._post_accumulate_grad_hooks and shard.plan.trainable and not shard.plan.whole:
-                if param.grad is None:  # an empty piece
-                    param.grad = torch.zeros_like(param)
-                for hook in list(param._post_accumulate_grad_hooks.values()):
-                    hook(param)
+        if wrote_gradients:
+            _run_gradient_hooks(shard for shard in self.shards if shard not in self._used_up)
 
     def abandon_backward(self) -> None:
         root: Any = self.root
@@ -111,8 +121,8 @@ class Fsdp1(ShardedBackend):
             for hook in [*self._hooks.pop(flat, []), vars(flat).pop(_HOOK, None)]:
                 if hook is not None:
                     hook[-1].remove()
-            vars(flat).pop("_saved_grad_shard", None)
-            flat.grad, flat._post_backward_called = None, False
+            _drop_gradient(flat)
+            flat._post_backward_called = False
             handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = False
             handle._post_forward_index = None
         root._post_backward_callback_queued = False
@@ -152,6 +162,46 @@ class Fsdp1(ShardedBackend):
                 f"The loss has a term that was computed from this rank's piece of {tensor.name}, outside the "
                 f"model's forward. Name the method that uses it in wrap_model(..., methods=[...]). {PENALTY_WAY_OUT}"
             )
+
+    def _is_reduced(self, unit: Unit) -> bool:
+        return self.wrappers[unit]._handle.flat_param._post_backward_called
+
+    def _stream_of_reductions(self, unit: Unit) -> Any:
+        wrapper = self.wrappers[unit]
+        is_hybrid = self.mesh.ndim == 2 and wrapper._handle.uses_sharded_strategy
+        return wrapper._all_reduce_stream if is_hybrid else wrapper._post_backward_stream
+
+    def _divert_gradients(self, unit: Unit, shards: list[Shard], ordered: OrderedSum) -> None:
+        flat = self.wrappers[unit]._handle.flat_param
+        pieces = {
+            id(param): piece for param, piece in zip(flat._params, flat._shard_param_infos, strict=True)
+        }
+        offsets = [pieces[id(shard.param)].offset_in_shard or 0 for shard in shards]
+        bucket = ordered.add_unit(shards, offsets, flat.numel())
+        self._wrapper_of[bucket] = self.wrappers[unit]
+        flat.register_post_accumulate_grad_hook(weak_hook(self._send_in_order, bucket))
+
+    @torch.no_grad()
+    def _send_in_order(self, bucket: Bucket) -> None:
+        """Runs just ahead of the hook with which FSDP1 would reduce, and takes its place."""
+        wrapper = self._wrapper_of[bucket]
+        handle, flat = wrapper._handle, wrapper._handle.flat_param
+        assert self.ordered is not None
+        self.ordered.note_write(bucket.shards[0].plan)
+        getattr(flat, _HOOK)[-1].remove()
+        grad, flat.grad = flat.grad, None
+        handle._training_state = HandleTrainingState.BACKWARD_POST
+        fsdp._post_backward_reshard(wrapper, handle)
+        padding = bucket.size * self.shard_count - len(grad)
+        self.ordered.send(bucket, nn.functional.pad(grad, (0, padding)) if padding else grad)
+
+    def _show_gradients(self, bucket: Bucket, flat: Tensor | None) -> None:
+        super()._show_gradients(bucket, flat)
+        if bucket in self._wrapper_of:  # FSDP1 would copy views of any other tensor into a new one
+            handle = self._wrapper_of[bucket]._handle
+            _drop_gradient(handle.flat_param)
+            handle.flat_param.grad = flat
+            handle._reset_is_grad_none()
 
     # FSDP1 reduces a flat tensor from a hook on the autograd node that writes its gradient, and adds that hook
     # only if there is none yet. Under mixed precision each forward has a node of its own, so a backward that
@@ -259,6 +309,22 @@ class _FlattenWithoutCopy(TorchFunctionMode):
         for piece in pieces:
             piece.untyped_storage().resize_(0)
         return pieces[0].new_empty(sum(piece.numel() for piece in pieces))
+
+
+def _run_gradient_hooks(shards: Iterable[Shard]) -> None:
+    """Autograd writes to the flat tensors, so it never runs a parameter's own hooks. FSDP2 runs them itself."""
+    for shard in shards:
+        param = shard.param
+        if param._post_accumulate_grad_hooks and shard.plan.trainable and not shard.plan.whole:
+            if param.grad is None:  # an empty piece
+                param.grad = torch.zeros_like(param)
+            for hook in list(param._post_accumulate_grad_hooks.values()):
+                hook(param)
+
+
+def _drop_gradient(flat: Tensor) -> None:
+    vars(flat).pop("_saved_grad_shard", None)
+    flat.grad = None
 
 
 def _hide_gradient(handle: Any) -> None:

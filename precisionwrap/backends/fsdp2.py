@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor, Replicate
 
+from precisionwrap.backends.ordered import OrderedSum
 from precisionwrap.backends.sharded import PENALTY_WAY_OUT, Call, ShardedBackend, outside_inference_mode
 from precisionwrap.base import torch_private, versions
 from precisionwrap.base.nested import Arguments, map_tensors, map_through_tuples
@@ -75,6 +78,11 @@ class Fsdp2(ShardedBackend):
         self.wrappers[call.unit]._get_fsdp_state()._pre_backward(None)
 
     def _check_direct_gradient(self, tensor: TensorPlan) -> None:
+        if self.ordered and self.ordered.is_open:
+            raise PolicyError(
+                f"The loss has a term that was computed from {tensor.name} outside the model's forward, which "
+                f"reproducible cannot add in order. {PENALTY_WAY_OUT}"
+            )
         # The gradient is right if the term was made a plain tensor. If not, torch's error would name nothing.
         if any(isinstance(loss, DTensor) for loss in torch_private.running_losses()):
             raise PolicyError(
@@ -89,6 +97,43 @@ class Fsdp2(ShardedBackend):
         param = self._stored[tensor]
         if tensor.whole is None and param.grad is None and torch_private.backward_reaches([param]):
             param.grad = torch.zeros_like(param)
+
+    def _is_reduced(self, unit: Unit) -> bool:
+        return all(group._training_state is TrainingState.POST_BACKWARD for group in self._groups_of(unit))
+
+    def _stream_of_reductions(self, unit: Unit) -> Any:
+        streams = self._groups_of(unit)[0].comm_ctx
+        return streams.reduce_scatter_stream if self.mesh.ndim == 1 else streams.all_reduce_stream
+
+    def _divert_gradients(self, unit: Unit, shards: list[Shard], ordered: OrderedSum) -> None:
+        (group,) = self._groups_of(unit)
+        by_param = {id(param.sharded_param): param for param in group.fsdp_params}
+        params = [by_param[id(shard.param)] for shard in shards]
+        *offsets, size = accumulate((p.padded_sharded_param_size.numel() for p in params), initial=0)
+        bucket = ordered.add_unit(shards, offsets, size)
+
+        @torch.no_grad()
+        def post_backward(*_: Any) -> None:
+            grads = list(map(take_gradient, shards, params)) if ordered.is_open else None
+            type(group).post_backward(group)  # with no gradient to find, it only reshards
+            if grads:
+                flat = torch._chunk_cat(grads, 0, self.shard_count).view(-1)
+                grads.clear()
+                ordered.send(bucket, flat)
+
+        def take_gradient(shard: Shard, param: Any) -> Tensor:
+            gathered: Any = getattr(param, "_unsharded_param", None)  # None until the unit's first forward
+            if gathered is None or (grad := gathered.grad) is None:  # other ranks may have used it
+                return torch.zeros(shard.shape, dtype=shard.plan.compute, device=self.world.device)
+            ordered.note_write(shard.plan)
+            gathered.grad = None
+            return grad
+
+        group.post_backward = post_backward
+
+    def _like_param(self, shard: Shard, local: Tensor) -> Tensor:
+        param: Any = shard.param
+        return DTensor(local, param._spec, requires_grad=False)
 
     @torch_private.never_compiled
     def _after_gather(self, unit: Unit) -> None:
@@ -128,7 +173,8 @@ class Fsdp2(ShardedBackend):
             ignored_params={p for p in unit.module.parameters() if p not in own},
         )
         # Otherwise ranks that use different parameters of one shape have their gradients mixed up.
-        versions.reduce_unused_params(wrapper)
+        if not self.ordered:
+            versions.reduce_unused_params(wrapper)
         self.wrappers[unit] = wrapper
         for param in self._params_of(unit):
             param.__class__ = _Param

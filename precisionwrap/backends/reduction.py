@@ -9,22 +9,37 @@ from torch import Tensor
 from precisionwrap.base import torch_private
 from precisionwrap.base.world import World
 
+PIECE = 1 << 26  # the most elements that one all-reduce of DDP's carries
+
 
 @dataclass(frozen=True)
 class Reduction:
     """Each rank's gradient is cast to `dtype`, divided by the number of ranks, and summed in `dtype`.
 
-    The FSDPs do that themselves for what they shard, and are given only `dtype`.
+    The FSDPs do that themselves for what they shard, and are given only `dtype`. With `ordered`, no backend
+    reduces anything: each hands its gradients to an `OrderedSum`.
     """
 
     dtype: torch.dtype
     world: World
+    ordered: bool = False
 
     def start(self, grads: Tensor) -> torch.futures.Future[Tensor]:
         """Begin to average a flat tensor in place, while backward goes on."""
-        sent = grads.to(self.dtype).div_(self.world.size)
-        work = dist.all_reduce(sent, group=self.world.group, async_op=True)
-        return work.get_future().then(lambda _: grads.copy_(sent))
+        # DDP's first backward has one bucket for the whole model, which must not be widened all at once.
+        *earlier, last = grads.split(PIECE)
+        for piece in earlier:
+            sent = piece.to(self.dtype).div_(self.world.size)
+            dist.all_reduce(sent, group=self.world.group)
+            piece.copy_(sent)
+        sent = last.to(self.dtype).div_(self.world.size)
+
+        def finish(done: torch.futures.Future[object]) -> Tensor:
+            done.wait()  # raises if the collective has failed
+            last.copy_(sent)
+            return grads
+
+        return dist.all_reduce(sent, group=self.world.group, async_op=True).get_future().then(finish)
 
     def average(self, grads: list[Tensor]) -> None:
         """Average small flat tensors in place, in one collective."""

@@ -1,8 +1,8 @@
 """What FSDP1 and FSDP2 share: the mesh, the tensors left whole, and following each call of a unit."""
 
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from precisionwrap.backends import lockstep
 from precisionwrap.backends.base import Backend, hook_outputs, weak_hook
 from precisionwrap.backends.edits import Mark, mark, refuse_lost
+from precisionwrap.backends.ordered import OrderedSum
 from precisionwrap.backends.reduction import Reduction
 from precisionwrap.base import torch_private
 from precisionwrap.base.world import ensure_group
@@ -69,6 +70,7 @@ class ShardedBackend(Backend):
         self._latest: dict[Unit, Call] = {}
         self._round = 0
         self._entered: set[Unit] = set()  # the units that this round's backward has reached
+        self._updating_stream: Any = None  # the one in which this backward has updated weights
 
     def finish(self, shards: list[Shard]) -> None:
         super().finish(shards)
@@ -79,6 +81,9 @@ class ShardedBackend(Backend):
         for module in {module for shard in shards for module, _ in shard.plan.slots.values()}:
             _backends[module] = weakref.ref(self)
             module.register_forward_hook(_after_module)
+        for unit, own in self._shards_in.items():
+            if self.ordered and (trainable := [shard for shard in own if shard.plan.trainable]):
+                self._divert_gradients(unit, trainable, self.ordered)
 
     def forward(self, call: Callable[[], Any]) -> Any:
         if not torch_private.in_backward():
@@ -101,7 +106,32 @@ class ShardedBackend(Backend):
     def reduce(self) -> None:
         """One all-reduce for every tensor that is left whole. A unit for each would triple the collectives."""
         whole = [shard.grad for shard in self.shards if shard.plan.whole and shard.plan.trainable]
-        self.reduction.average([grad for grad in whole if grad is not None])
+        if not self.ordered:
+            self.reduction.average([grad for grad in whole if grad is not None])
+
+    def final_gradients(self, unit: Unit, shards: list[Shard]) -> list[Shard]:
+        return shards if shards and not self.ordered and self._is_reduced(unit) else []
+
+    @contextmanager
+    def using_up(self, unit: Unit, shards: list[Shard]) -> Iterator[None]:
+        """The update follows the reduction in its stream, so the rest of backward waits for neither."""
+        module: Any = torch.get_device_module(self.world.device)
+        stream = self._updating_stream = self._stream_of_reductions(unit)
+        stream.wait_stream(module.current_stream())
+        for shard in shards:
+            if (grad := shard.grad) is not None and not grad.is_cpu:
+                grad.record_stream(stream)  # an earlier micro-batch may have made it in another stream
+        with module.stream(stream):
+            yield
+
+    def collect(self) -> None:
+        self._wait_for_updates()
+        super().collect()
+
+    def _wait_for_updates(self) -> None:
+        stream, self._updating_stream = self._updating_stream, None
+        if stream is not None:
+            torch.get_device_module(self.world.device).current_stream().wait_stream(stream)
 
     def end_backward(self, wrote_gradients: bool) -> None:
         if self._entered:
@@ -110,7 +140,9 @@ class ShardedBackend(Backend):
     def abandon_backward(self) -> None:
         self._round, self._entered = self._round + 1, set()
         self._open.clear()
+        self._wait_for_updates()
         self._reset()
+        super().abandon_backward()
 
     # What each FSDP does in its own way
 
@@ -127,6 +159,18 @@ class ShardedBackend(Backend):
 
     def _check_direct_gradient(self, tensor: TensorPlan) -> None:
         """Raise unless a gradient that goes straight to a shard, and not to its gathered weight, is right."""
+        raise NotImplementedError
+
+    def _is_reduced(self, unit: Unit) -> bool:
+        """Whether this backward has begun to reduce the unit's gradients."""
+        raise NotImplementedError
+
+    def _stream_of_reductions(self, unit: Unit) -> Any:
+        """The one in which a unit's reduced gradient is written."""
+        raise NotImplementedError
+
+    def _divert_gradients(self, unit: Unit, shards: list[Shard], ordered: OrderedSum) -> None:
+        """Have the unit's gradients sent to `ordered`, at the moment when FSDP would reduce them."""
         raise NotImplementedError
 
     # Following calls
@@ -147,6 +191,8 @@ class ShardedBackend(Backend):
             return
         if torch.is_grad_enabled():
             self._show_shards()
+            if self.ordered:
+                hook_outputs(output, partial(self._output_reached, object()))
         else:
             self.release()  # no backward will do it
         if self.edits.compared:  # each rank has seen only its own range

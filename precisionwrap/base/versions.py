@@ -22,9 +22,11 @@ _TENSOR_GATHERS = [name for name in ("all_gather_single", "all_gather_into_tenso
 GATHERS = ("all_gather", *_TENSOR_GATHERS)
 
 
-def all_gather(whole: Tensor, part: Tensor, group: dist.ProcessGroup | None = None) -> None:
+def all_gather(
+    whole: Tensor, part: Tensor, group: dist.ProcessGroup | None = None, async_op: bool = False
+) -> Any:
     """Fill `whole` with every rank's `part`, in order."""
-    getattr(dist, _TENSOR_GATHERS[0])(whole, part, group=group)
+    return getattr(dist, _TENSOR_GATHERS[0])(whole, part, group=group, async_op=async_op)
 
 
 def stop_buffer_sync(ddp: Any) -> None:

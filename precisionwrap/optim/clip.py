@@ -49,7 +49,9 @@ def clip_by_norm(
     # The gradients that update_in_backward has freed still count.
     used_up = [r.gradients.early.used_up for r in runtimes]
     if norms := [by_shard[shard] for by_shard in used_up for shard in shards if shard in by_shard]:
-        measured = dataclasses.replace(measured, norm=joint_norm(torch.stack([measured.norm, *norms]), norm_type))
+        measured = dataclasses.replace(
+            measured, norm=joint_norm(torch.stack([measured.norm, *norms]), norm_type)
+        )
     grads = [grad for shard in shards if (grad := shard.grad) is not None]
     if grads and (max_norm < math.inf or measured.loss_scale != 1):
         # A non-finite gradient is left for the step to find.

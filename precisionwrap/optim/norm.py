@@ -53,7 +53,9 @@ def measure(runtimes: Sequence[Runtime], held: Collection[Shard], norm_type: flo
     )
 
 
-def measure_each(runtimes: Sequence[Runtime], shards: Sequence[Shard], norm_type: float) -> tuple[Tensor, Tensor]:
+def measure_each(
+    runtimes: Sequence[Runtime], shards: Sequence[Shard], norm_type: float
+) -> tuple[Tensor, Tensor]:
     """Each whole tensor's gradient norm, to fp32's precision, and a `Measurement`'s `call_mismatch`.
 
     One collective, or two under `reproducible`. A tensor's norm does not depend on which others are measured.

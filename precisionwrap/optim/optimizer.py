@@ -5,6 +5,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy
@@ -12,26 +13,27 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from functools import partial
 from precisionwrap.backends import Backend, lockstep
-from precisionwrap.optim.early import EarlyStep
-from precisionwrap.optim.growth import Growth
-from precisionwrap.runtime.early import Updater
 from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, some, warn
 from precisionwrap.libraries import torchao
 from precisionwrap.optim import guards
 from precisionwrap.optim.clip import EPSILON
+from precisionwrap.optim.early import EarlyStep
+from precisionwrap.optim.growth import Growth
 from precisionwrap.optim.moment_range import MomentRange
 from precisionwrap.optim.norm import measure, upload
 from precisionwrap.optim.parts import Part, find_parts
 from precisionwrap.runtime import request
+from precisionwrap.runtime.early import Updater
 from precisionwrap.runtime.gradients import Gradients, Measurement
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.shard import Shard
 
 Gates = dict[Shard, Tensor]
-_RANKS_PARTED = f"Ranks called different units in this step, which mixes up sharded weights. {lockstep.WAY_OUT}"
+_RANKS_PARTED = (
+    f"Ranks called different units in this step, which mixes up sharded weights. {lockstep.WAY_OUT}"
+)
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from precisionwrap.backends import Backend
 from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.plan.plan import Plan
-from precisionwrap.runtime.early import EarlyUse
 from precisionwrap.policy import Policy
 from precisionwrap.runtime import request
 from precisionwrap.runtime.accumulate import Accumulator
+from precisionwrap.runtime.early import EarlyUse
 from precisionwrap.runtime.foreign_clip import ForeignClip
 from precisionwrap.shards.shard import Shard
 
