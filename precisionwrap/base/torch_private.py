@@ -2,7 +2,9 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -119,6 +121,32 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
+def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    """The hooks that run before its step and after it, torch's global ones included, each in their order."""
+    module = sys.modules[torch.optim.Optimizer.__module__]
+    return (
+        [*module._global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()],
+        [*optimizer._optimizer_step_post_hooks.values(), *module._global_optimizer_post_hooks.values()],
+    )
+
+
+@contextmanager
+def without_step_hooks(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    module = sys.modules[torch.optim.Optimizer.__module__]
+    places: list[tuple[object, str]] = [
+        (optimizer, f"_optimizer_step_{when}_hooks") for when in ("pre", "post")
+    ]
+    places += [(module, f"_global_optimizer_{when}_hooks") for when in ("pre", "post")]
+    hooks = [getattr(owner, name) for owner, name in places]
+    for owner, name in places:
+        setattr(owner, name, OrderedDict())
+    try:
+        yield
+    finally:
+        for (owner, name), own in zip(places, hooks, strict=True):
+            setattr(owner, name, own)
+
+
 def takes_grad_scale(optimizer: torch.optim.Optimizer) -> bool:
     """Whether every group's kernel can divide gradients by `optimizer.grad_scale` as it reads them."""
     fused = all(group.get("fused") for group in optimizer.param_groups)
@@ -130,3 +158,12 @@ def compile_is_disabled() -> bool:
     import torch._dynamo
 
     return bool(torch._dynamo.config.disable) or torch._dynamo.eval_frame._stance.stance == "force_eager"
+
+
+class MetaReadsAsOne(TorchDispatchMode):
+    """Inside it, `.item()` of a meta tensor is 1, so that code which reads a norm can run without data."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return 1.0 if args[0].is_floating_point() else 1
+        return func(*args, **(kwargs or {}))

@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from precisionwrap.base.nested import map_tensors
 from precisionwrap.checkpoint.tensors import Piece, Reader
 from precisionwrap.errors import CheckpointError, some
 from precisionwrap.libraries import torchao
 from precisionwrap.numerics import noise, rounding
+from precisionwrap.optim.methods import Method
 from precisionwrap.optim.optimizer import WrappedOptimizer
 from precisionwrap.optim.rules import MOMENTS, RATIO_BOUND
+from precisionwrap.optim.state import HOST_COUNTERS, as_stored, is_device_tensor, moment_dtype, split
 from precisionwrap.policy import has_update_rule
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 
-# State that torch keeps as one number for each parameter, which on a scalar parameter would look elementwise.
-_HOST_COUNTERS = ("step", "mu_product")
-_COUNTERS = (*_HOST_COUNTERS, "eta", "mu")
 # How a step is carried out is the new run's choice.
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
@@ -37,6 +37,9 @@ class OptimizerState:
             for owner in inner
             for group in owner.param_groups
         ]
+        self._methods = dict.fromkeys(inner, Method.STOCK)
+        if isinstance(optimizer, WrappedOptimizer):
+            self._methods = {part.optimizer: part.method for part in optimizer._parts()}
         if not any(shards for _, _, shards in self._groups):
             raise CheckpointError(
                 "The optimizer holds none of this model's parameters. Build it after wrap_model."
@@ -49,20 +52,14 @@ class OptimizerState:
             for shard in shards:
                 if not shard.owner or shard.start == shard.stop:
                     continue
-                elementwise, other = [], {}
-                for key, value in owner.state.get(shard.param, {}).items():
-                    if (
-                        isinstance(value, Tensor)
-                        and value.shape == shard.param.shape
-                        and key not in _COUNTERS
-                    ):
-                        local = torchao.dequantised(shard.unwrap(value))
-                        pieces[_key(shard, key)] = Piece(local.detach().reshape(-1), shard.shape, shard.start)
-                        elementwise.append(key)
-                    else:
-                        self._refuse_factored(owner, key, value)
-                        other[key] = shard.unwrap(value).cpu() if isinstance(value, Tensor) else value
-                params[shard.name] = {"elementwise": elementwise, "other": other}
+                moments, rest = split(owner.state.get(shard.param, {}), shard)
+                for key, moment in moments.items():
+                    local = torchao.dequantised(shard.unwrap(moment))
+                    pieces[_key(shard, key)] = Piece(local.detach().reshape(-1), shard.shape, shard.start)
+                for key, value in rest.items():
+                    self._refuse_factored(owner, key, value)
+                other = map_tensors(Tensor.cpu, map_tensors(shard.unwrap, rest))
+                params[shard.name] = {"elementwise": list(moments), "other": other}
         return pieces, params
 
     def summary(self, params: dict[str, Any]) -> dict[str, Any]:
@@ -90,9 +87,8 @@ class OptimizerState:
                 )
             if differing := {shard.name for shard in shards} ^ set(theirs["params"]):
                 raise CheckpointError(f"The parameter groups differ in {some(sorted(differing))}. {way_out}")
-            if self._runtime.policy.state_dtype == torch.int8 and any(
-                map(theirs["options"].get, ("amsgrad", "momentum"))
-            ):
+            in_8_bits = any(shard.plan.state_dtype == torch.int8 for shard in shards)
+            if in_8_bits and any(map(theirs["options"].get, ("amsgrad", "momentum"))):
                 raise CheckpointError(
                     "8-bit state cannot hold the checkpoint's amsgrad or momentum. Use bf16_sr."
                 )
@@ -111,25 +107,33 @@ class OptimizerState:
                 owner.state.pop(shard.param, None)
                 entry = saved["params"].get(shard.name)
                 if entry and (entry["elementwise"] or entry["other"]):
-                    state = {key: self._placed(key, value, group) for key, value in entry["other"].items()}
+                    state = {
+                        key: self._placed(owner, key, value, group, shard)
+                        for key, value in entry["other"].items()
+                    }
                     flat = {
                         key: reader.read(_key(shard, key), shard.start, shard.stop)
                         for key in entry["elementwise"]
                     }
                     self._convert(flat, state, shard, group, converted)
-                    owner.state[shard.param] = state | {
+                    owner.state[shard.param] = as_stored(state, shard) | {
                         key: _like(shard, owner, key, v) for key, v in flat.items()
                     }
         if isinstance(self._optimizer, WrappedOptimizer) and saved["wrapper"]:
             self._optimizer.load_own_state(saved["wrapper"])
 
-    def _placed(self, key: str, value: Any, group: dict[str, Any]) -> Any:
-        if key == "step" and has_update_rule(self._runtime.policy):
+    def _placed(self, owner: Optimizer, key: str, value: Any, group: dict[str, Any], shard: Shard) -> Any:
+        """State other than a moment, in the form and on the device where this run keeps it."""
+        if key == "step" and self._methods[owner] is Method.KERNEL:
             return int(value)
         if key == "step" and "fused" in group:  # torch's own, which counts in a tensor
             value = torch.tensor(float(value))
-        on_host = key in _HOST_COUNTERS and not (group.get("fused") or group.get("capturable"))
-        return value.to(self._runtime.world.device) if isinstance(value, Tensor) and not on_host else value
+        if key in HOST_COUNTERS and not (group.get("fused") or group.get("capturable")):
+            return value
+        if isinstance(owner, torch.optim.Adafactor) and is_device_tensor(value):
+            # Its factors must have the dtype of the weight that it sees.
+            value = value.to(torch.float32 if has_update_rule(self._runtime.policy) else shard.plan.storage)
+        return map_tensors(lambda tensor: tensor.to(self._runtime.world.device), value)
 
     def _convert(
         self,
@@ -142,12 +146,15 @@ class OptimizerState:
         """Bring moments to this policy's dtype, in place."""
         policy = self._runtime.policy
         dtype = shard.plan.state_dtype
+        wanted = {
+            key: moment_dtype(key, group, shard.plan) if has_update_rule(policy) else dtype for key in flat
+        }
         keys = [
             key
             for key, value in flat.items()
-            if value.dtype != dtype and (key in MOMENTS or value.is_floating_point())
+            if value.dtype != wanted[key] and (key in MOMENTS or value.is_floating_point())
         ]
-        converted.update(("moments", flat[key].dtype, dtype) for key in keys)
+        converted.update(("moments", flat[key].dtype, wanted[key]) for key in keys)
         if keys and RATIO_BOUND in state:
             pair = rounding.from_int8_moments(
                 flat["exp_avg"], flat["exp_avg_sq"], torch.tensor(state.pop(RATIO_BOUND))
@@ -161,13 +168,16 @@ class OptimizerState:
                 m, v, torch.tensor(state[RATIO_BOUND]), *noise.draw(key, len(m))[:2]
             )
             flat["exp_avg"], flat["exp_avg_sq"] = pair
-        flat.update({key: flat[key].to(dtype) for key in keys})
+        flat.update({key: flat[key].to(wanted[key]) for key in keys})
 
     def _refuse_factored(self, owner: Optimizer, key: str, value: object) -> None:
-        if isinstance(value, Tensor) and value.ndim and self._runtime.backend.is_sharded:
+        """Such state is whole on every rank only where the optimizer sees whole tensors."""
+        sees_shards = self._runtime.backend.is_sharded and self._methods[owner] is Method.STOCK
+        if sees_shards and isinstance(value, Tensor) and value.ndim:
             raise CheckpointError(
                 f"{type(owner).__name__}'s {key} is not elementwise, so it cannot follow a weight into other "
-                "shards. Use ddp or single with this optimizer, or leave the optimizer out of the checkpoint."
+                "shards. Use wrap_optimizer, and set `optimizer.per_tensor = True` if each tensor's update depends "
+                "on that tensor alone. Otherwise use ddp or single, or leave the optimizer out of the checkpoint."
             )
 
 

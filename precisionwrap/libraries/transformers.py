@@ -26,6 +26,14 @@ def output_head(model: Any) -> nn.Module | None:
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 
+def is_adafactor(optimizer: object) -> bool:
+    """Whether it is transformers' own Adafactor, which Trainer builds for `optim="adafactor"`."""
+    return (type(optimizer).__module__, type(optimizer).__name__) == (
+        "transformers.optimization",
+        "Adafactor",
+    )
+
+
 def non_text_towers(model: nn.Module) -> set[nn.Module]:
     """The image and audio encoders of a multimodal model, which a batch of text alone does not call.
 

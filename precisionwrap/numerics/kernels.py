@@ -41,6 +41,10 @@ class SgdScalars(NamedTuple):
     share_of_buffer: Any
 
 
+class StoreScalars(NamedTuple):
+    unused: Any = 1.0  # every kernel has a first scalar
+
+
 def adam(
     s: AdamScalars, noise: Noise, unbiased: bool, weight: Tensor, hidden: Tensor | None, grad: Tensor,
     exp_avg: Tensor, exp_avg_sq: Tensor, max_exp_avg_sq: Tensor | None = None,
@@ -88,6 +92,13 @@ def sgd(
         _write(momentum_buffer, buffer, b_noise)
         g = g * s.share_of_grad + buffer * s.share_of_buffer
     _write_weight(weight, hidden, w - s.lr * g, w_noise, unbiased)
+
+
+def store(
+    s: StoreScalars, noise: Noise, unbiased: bool, target: Tensor, hidden: Tensor | None, value: Tensor
+) -> None:
+    """Round an fp32 value that another optimizer has computed into a weight, or into a moment."""
+    _write_weight(target, hidden, value.float(), noise[0], unbiased)
 
 
 def _read(weight: Tensor, hidden: Tensor | None) -> Tensor:

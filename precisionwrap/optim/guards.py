@@ -5,21 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, optim
+from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from precisionwrap.base import torch_private
 from precisionwrap.base.nested import tensors_in
 from precisionwrap.errors import PolicyError
 from precisionwrap.libraries import torchao
-from precisionwrap.policy import Policy, has_update_rule
+from precisionwrap.optim import kinds, rules
+from precisionwrap.policy import Policy
 from precisionwrap.runtime import registry
 from precisionwrap.runtime.runtime import Runtime
-
-_ELEMENTWISE = (
-    optim.SGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam,
-    optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD,
-)  # fmt: skip
 
 _trusted = False
 
@@ -29,11 +25,7 @@ def params_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def why_wrapper_is_needed(policy: Policy) -> str | None:
-    if policy.loss_scale is not None:
-        return "loss_scale"
-    if has_update_rule(policy):
-        return f"update: {policy.update}" if policy.update != "nearest" else "state_dtype"
-    return None
+    return "loss_scale" if policy.loss_scale is not None else rules.setting_of(policy)
 
 
 def refuse_stale(param: Tensor) -> None:
@@ -45,13 +37,22 @@ def refuse_stale(param: Tensor) -> None:
 
 
 def refuse_shape_dependent(optimizer: Optimizer, runtime: Runtime) -> None:
-    if runtime.backend.keeps_shapes or isinstance(optimizer, _ELEMENTWISE):
+    """For an optimizer that is about to step the parameters themselves."""
+    if runtime.backend.keeps_shapes or isinstance(optimizer, kinds.ELEMENTWISE):
         return
-    if not getattr(optimizer, "elementwise", torchao.is_its_optimizer(optimizer)):
-        raise PolicyError(
-            f"{type(optimizer).__name__} may depend on each weight's shape, but {runtime.backend.config.name} "
-            "shows it flat pieces. Use fsdp2 or ddp, or set `optimizer.elementwise = True` if it does not."
+    if getattr(optimizer, "elementwise", torchao.is_its_optimizer(optimizer)):
+        return
+    if kinds.kind_of(optimizer) is kinds.Kind.PER_TENSOR:
+        way_out = "Write `optimizer = wrap_optimizer(optimizer, model)`, which shows it whole tensors."
+    else:
+        way_out = (
+            "Set `optimizer.elementwise = True` if it does not. If each tensor's update depends on that tensor "
+            "alone, set `optimizer.per_tensor = True` and use wrap_optimizer. Otherwise use fsdp2 or ddp."
         )
+    raise PolicyError(
+        f"{type(optimizer).__name__} may depend on each weight's shape, but {runtime.backend.config.name} "
+        f"shows it flat pieces. {way_out}"
+    )
 
 
 def refuse_unscaled_backward(runtime: Runtime) -> None:

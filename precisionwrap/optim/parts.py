@@ -1,19 +1,34 @@
 """The inner optimizers of a wrapped one: what each holds, and how each takes its step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from precisionwrap.base import torch_private
+from precisionwrap.base.nested import map_tensors
 from precisionwrap.errors import PolicyError
-from precisionwrap.optim import guards, rules, stock, update
-from precisionwrap.policy import has_update_rule
+from precisionwrap.optim import elementwise, exchange, guards, per_tensor, state, stock, subset, update
+from precisionwrap.optim.kinds import Kind, kind_of
+from precisionwrap.optim.methods import Method, method_for
+from precisionwrap.optim.stand_ins import Task
+from precisionwrap.optim.state import Group
+from precisionwrap.policy import Policy, has_update_rule
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 
 Homes = Mapping[int, tuple[Runtime, Shard]]  # by the id of a parameter
+Factors = Mapping[Shard, float]
+# A gate is an fp32 scalar on the device, equal on all ranks, that multiplies a gradient as its factor does.
+# If it is NaN, the tensor's weight and its state on the device stay as they were.
+Gates = Mapping[Shard, Tensor]
+
+_adopted: WeakSet[Optimizer] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -23,48 +38,135 @@ class Part:
     optimizer: Optimizer
     runtimes: list[Runtime]
     shards: list[Shard]
+    groups: Mapping[Shard, Group]
+    method: Method
+    steps_in_pieces: bool  # whether `update` takes some of the shards alone, and gates
 
-    def step(self, factors: Mapping[Shard, float], count: int) -> None:
+    @property
+    def policy(self) -> Policy:
+        return self.runtimes[0].policy
+
+    def step(self, factors: Factors, count: int, gates: Gates | None = None) -> None:
         """Take step number `count`, with each gradient multiplied by its factor."""
-        policy, device = self.runtimes[0].policy, self.runtimes[0].world.device
-        if has_update_rule(policy):  # the kernel applies the factors as it reads
-            update.step(self.optimizer, policy, factors)
+        factors = self._multiply_early(factors)  # so that hooks see the gradients as the optimizer will
+        is_plain = len(factors) == len(self.shards) and not gates and stock.is_uniform(factors)
+        if self.method is Method.STOCK and is_plain:
+            with guards.trusted():
+                stock.step_all(self._task(factors, count, {}), self._device)
+        else:
+            with self.stepping():
+                self.update(factors, count, gates)
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Fires the optimizer's step hooks once, around the updates that make up a step."""
+        return subset.stepping(self.optimizer)
+
+    @torch.no_grad()
+    def update(self, factors: Factors, count: int, gates: Gates | None = None) -> None:
+        """Update the shards in `factors` alone, and fire no hook. Every rank passes the same shards.
+
+        A tensor's result does not depend on which others are updated with it.
+        """
+        if not factors:
             return
+        if self.method is Method.KERNEL:
+            update.step(self.optimizer, self.policy, factors, gates)
+            return
+        task = self._task(self._multiply_early(factors), count, gates or {})
+        for shard in factors:
+            if shard in task.gates:
+                state.remember(self.optimizer, shard)
+            else:
+                state.forget(shard)
+        if self.method is Method.PIECES:
+            elementwise.step(task)
+        elif self.method is Method.WHOLE:
+            per_tensor.step(task, self.runtimes)
+        elif self.steps_in_pieces:
+            stock.step_some(task, self._device)
+        elif len(factors) == len(self.shards) and not gates:
+            with torch_private.without_step_hooks(self.optimizer):
+                stock.step_all(task, self._device)
+        else:
+            raise PolicyError(f"{type(self.optimizer).__name__} can only step all of its tensors at once.")
+
+    def take_back(self, shards: Iterable[Shard]) -> None:
+        """Undo what the host noted of these shards' latest update, whose gates turned out to be NaN."""
+        if self.method is Method.KERNEL:
+            update.take_back(self.optimizer, shards)
+            return
+        for shard in shards:
+            state.take_back(self.optimizer, shard)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(saved)
+        if not has_update_rule(self.policy):
+            return
+        # torch has just cast the state to its weight's dtype, which is not the one that it is held in.
+        indices = [index for group in saved["param_groups"] for index in group["params"]]
+        for param, index in zip(guards.params_of(self.optimizer), indices, strict=True):
+            for key, value in saved["state"].get(index, {}).items():
+                if key != "step":
+                    device = value.device if key in state.HOST_COUNTERS else param.device
+                    self.optimizer.state[param][key] = _copied_to(device, value)
+
+    @property
+    def _device(self) -> torch.device:
+        return self.runtimes[0].world.device
+
+    def _task(self, factors: Factors, count: int, gates: Gates) -> Task:
+        return Task(self.optimizer, self.policy, self.groups, factors, gates, count)
+
+    def _multiply_early(self, factors: Factors) -> Factors:
+        """Multiply the gradients in place, unless the update does so as it reads. Returns the factors left."""
+        if self.method is Method.KERNEL or has_update_rule(self.policy):
+            return factors
         for runtime in self.runtimes:
             runtime.gradients.mark_unscaled(factors)
-        stock.step(self.optimizer, factors, device, policy.seed, count)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state)
-        if has_update_rule(
-            self.runtimes[0].policy
-        ):  # torch has just cast the moments to their weights' dtype
-            indices = [index for group in state["param_groups"] for index in group["params"]]
-            for param, index in zip(guards.params_of(self.optimizer), indices, strict=True):
-                for name, value in state["state"].get(index, {}).items():
-                    if name in rules.MOMENTS and value is not None:
-                        self.optimizer.state[param][name] = value.to(param.device, copy=True)
+        # A fused kernel can apply a factor, so that unscaling and clipping cost no pass of their own.
+        is_fused = self.method is Method.STOCK and torch_private.takes_grad_scale(self.optimizer)
+        if is_fused and (self.steps_in_pieces or stock.is_uniform(factors)):
+            return factors
+        stock.multiply_gradients(factors, self._device)
+        return dict.fromkeys(factors, 1.0)
 
 
 def find_parts(optimizers: Sequence[Optimizer], homes: Homes, default: Runtime) -> list[Part]:
     """Checked on every step, since groups are live. An optimizer with nothing to train follows `default`."""
     parts, seen = [], set()
     for inner in optimizers:
-        held = [_home(param, homes) for param in guards.params_of(inner)]
-        trainable = [(runtime, shard) for runtime, shard in held if shard.plan.trainable]
-        runtimes = list(dict.fromkeys(runtime for runtime, _ in trainable)) or [default]
-        if len({(r.policy.update, r.policy.state_dtype) for r in runtimes}) > 1:
-            raise PolicyError("One optimizer holds models with different update rules. Give each its own.")
-        for runtime in runtimes:
-            guards.refuse_shape_dependent(inner, runtime)
-        if has_update_rule(runtimes[0].policy):
-            rules.rule_for(inner, runtimes[0].policy)
-        for _, shard in trainable:
-            if shard in seen:
-                raise PolicyError(f"{shard.name} is held twice, so it would step twice. List it once.")
-            seen.add(shard)
-        parts.append(Part(inner, runtimes, [shard for _, shard in trainable]))
+        groups: dict[Shard, Group] = {}
+        runtimes: dict[Runtime, None] = {}
+        for group in inner.param_groups:
+            for runtime, shard in (_home(param, homes) for param in group["params"]):
+                if not shard.plan.trainable:
+                    continue
+                if shard in seen:
+                    raise PolicyError(f"{shard.name} is held twice, so it would step twice. List it once.")
+                seen.add(shard)
+                groups[shard], runtimes[runtime] = group, None
+        parts.append(_make_part(inner, list(runtimes) or [default], groups))
     return parts
+
+
+def _make_part(optimizer: Optimizer, runtimes: list[Runtime], groups: dict[Shard, Group]) -> Part:
+    if len({(r.policy.update, r.policy.state_dtype, r.policy.reproducible) for r in runtimes}) > 1:
+        raise PolicyError("One optimizer holds models with different update rules. Give each its own.")
+    method = method_for(optimizer, runtimes[0].policy, (shard.plan for shard in groups))
+    for runtime in runtimes:
+        if method is Method.STOCK:
+            guards.refuse_shape_dependent(optimizer, runtime)
+        elif method is Method.WHOLE:
+            exchange.layouts_of(runtime)  # it reads from the device, which a step should not
+    if optimizer not in _adopted:
+        _adopted.add(optimizer)
+        for shard in groups:
+            state.adopt(optimizer, shard)
+    return Part(optimizer, runtimes, list(groups), groups, method, kind_of(optimizer) is not Kind.UNKNOWN)
+
+
+def _copied_to(device: torch.device, value: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.to(device, copy=True), value)
 
 
 def _home(param: Tensor, homes: Homes) -> tuple[Runtime, Shard]:

@@ -1,20 +1,19 @@
 """Update rules: for a stock optimizer, the kernel that takes its step, and the state and numbers it needs."""
 
-import inspect
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import torch
 from torch.optim import SGD, Adam, Optimizer
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.numerics import kernels, rounding
+from precisionwrap.optim.kinds import steps_like
+from precisionwrap.optim.state import Group, State
 from precisionwrap.policy import Policy
 from precisionwrap.shards.shard import Shard
 
-Group = Mapping[str, Any]
-State = dict[str, Any]
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 RATIO_BOUND = "exp_avg_span"  # the state key of the largest |m| / sqrt(v) that 8-bit moments can hold
 _TINY = torch.finfo(torch.float32).tiny
@@ -98,29 +97,28 @@ class SgdRule:
 RULES: tuple[Rule, ...] = (AdamRule(), SgdRule())
 
 
+def find_rule(optimizer: Optimizer) -> Rule | None:
+    """The rule that does what `optimizer.step()` would, if there is one."""
+    return next((rule for rule in RULES if steps_like(optimizer, rule.stands_for)), None)
+
+
 def rule_for(optimizer: Optimizer, policy: Policy) -> Rule:
-    """The rule that does what `optimizer.step()` would. Raises if there is none."""
-    setting = f"update: {policy.update}" if policy.update != "nearest" else "state_dtype"
-    rule = next((rule for rule in RULES if _steps_like(optimizer, rule.stands_for)), None)
-    if rule is None:
-        raise PolicyError(
-            f"The policy's {setting} works with torch's Adam, AdamW and SGD, but the optimizer is "
-            f"{type(optimizer).__module__}.{type(optimizer).__name__}. "
-            "Use one of those, or a policy such as fp32_master, which takes any optimizer."
-        )
-    for option in ("differentiable", "capturable"):
-        _refuse_option(optimizer, option, setting, way_out="fp32_master")
+    """The rule of an optimizer that has one. Raises if the policy's moments cannot hold its state."""
+    rule = find_rule(optimizer)
+    assert rule is not None
     if policy.state_dtype == torch.int8:
-        _refuse_option(optimizer, rule.not_in_int8, "state_dtype: int8", way_out="bf16_sr")
+        refuse_option(optimizer, rule.not_in_int8, "state_dtype: int8", way_out="bf16_sr")
     return rule
 
 
-def _steps_like(optimizer: Optimizer, base: type[Optimizer]) -> bool:
-    # torch gives each optimizer class its own wrapper around an inherited `step`.
-    return isinstance(optimizer, base) and inspect.unwrap(type(optimizer).step) is inspect.unwrap(base.step)
+def setting_of(policy: Policy) -> str | None:
+    """The setting that gives a policy an update rule, as a message names it."""
+    if policy.update != "nearest":
+        return f"update: {policy.update}"
+    return None if policy.state_dtype is None else "state_dtype"
 
 
-def _refuse_option(optimizer: Optimizer, option: str, setting: str, way_out: str) -> None:
+def refuse_option(optimizer: Optimizer, option: str, setting: str, way_out: str) -> None:
     if any(group.get(option) for group in optimizer.param_groups):
         raise PolicyError(
             f"The policy's {setting} cannot honour the optimizer's {option}. Turn it off, or use {way_out}."

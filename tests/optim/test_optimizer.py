@@ -155,19 +155,22 @@ def test_an_optimizer_built_before_wrapping_works_or_is_refused(backend, wrapped
 @on_ranks("fsdp1")
 def test_optimizers_that_cannot_be_honoured(backend):
     def wrap(policy, cls, **options):
-        model = pw.wrap_model(SMALL.build(), policy, backend if cls is optim.Adafactor else "ddp")
+        model = pw.wrap_model(SMALL.build(), policy, backend if cls is Unknown else "ddp")
         return pw.wrap_optimizer(cls([*model.parameters(), *options.pop("more", [])], **options), model)
 
     class Tweaked(optim.AdamW):
         def step(self):
             super().step()
 
+    class Unknown(optim.Adafactor):
+        def step(self):
+            super().step()
+
     for arguments, options, message in [
-        (("fp32_master", optim.Adafactor), {}, "flat pieces"),
+        (("fp32_master", Unknown), {}, "flat pieces.*per_tensor"),
         (("fp32_master", optim.LBFGS), {}, "closure"),
         (("fp32_master", optim.SGD), {"more": [nn.Parameter(torch.ones(3))]}, "outside the model"),
-        (("bf16_sr", optim.RMSprop), {}, "Adam, AdamW and SGD"),
-        (("bf16_sr", Tweaked), {}, "Tweaked"),
+        (("bf16_sr", Tweaked), {}, "Tweaked.*elementwise.*per_tensor"),
         (("bf16_sr", optim.Adam), {"capturable": True}, "capturable"),
         (("bf16_8bit", optim.Adam), {"amsgrad": True}, "amsgrad.*bf16_sr"),
         (("bf16_8bit", optim.SGD), {"momentum": 0.9}, "momentum.*bf16_sr"),

@@ -1,0 +1,104 @@
+"""Moving tensors between the ranks that hold their shards and the one rank that works on them whole."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from precisionwrap.backends.sharded import ShardedBackend
+from precisionwrap.base.world import World
+from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.shards.shard import Shard
+
+
+class Place(NamedTuple):
+    """A rank, by which copy of the weights it helps to hold, and which shard of that copy it has."""
+
+    replica: int
+    shard: int
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """How some tensors lie on the ranks."""
+
+    world: World
+    sharers: World  # the ranks that hold one copy together with this one
+    replicas: World  # the ranks that hold the same shard as this one
+    # Of each flattened tensor, for each of the sharers. A strong reference would keep the model alive.
+    ranges: WeakKeyDictionary[Shard, list[slice]]
+
+    @property
+    def here(self) -> Place:
+        return Place(self.replicas.rank, self.sharers.rank)
+
+    def holders(self, shard: Shard) -> list[Place]:
+        """The ranks that have some of the tensor's elements."""
+        ranges = self.ranges[shard]
+        places = itertools.product(range(self.replicas.size), range(self.sharers.size))
+        return [Place(replica, i) for replica, i in places if ranges[i].start < ranges[i].stop]
+
+
+_layouts: WeakKeyDictionary[Runtime, tuple[Layout, Layout]] = WeakKeyDictionary()
+
+
+def layouts_of(runtime: Runtime) -> tuple[Layout, Layout]:
+    """That of the sharded tensors, and that of those which are whole on every rank. Collective the first time."""
+    if runtime not in _layouts:
+        world, backend = runtime.world, runtime.backend
+        alone, shards = World(world.device), runtime.gradients.trainable
+        split, sharers, replicas = [], alone, world
+        if isinstance(backend, ShardedBackend) and backend.shard_count > 1:
+            split = [shard for shard in shards if shard.plan.whole is None]
+            *outer, sharers = (_world_of(group, world) for group in backend.mesh.get_all_groups())
+            replicas = outer[0] if outer else alone
+        everyones = sharers.gather([slice(shard.start, shard.stop) for shard in split])
+        ranges = {shard: [theirs[i] for theirs in everyones] for i, shard in enumerate(split)}
+        whole = {shard: [slice(0, shard.plan.numel)] for shard in shards if shard not in ranges}
+        _layouts[runtime] = (
+            Layout(world, sharers, replicas, WeakKeyDictionary(ranges)),
+            Layout(world, alone, world, WeakKeyDictionary(whole)),
+        )
+    return _layouts[runtime]
+
+
+def _world_of(group: dist.ProcessGroup, world: World) -> World:
+    return World(world.device, dist.get_rank(group), dist.get_world_size(group), group)
+
+
+def all_to_all(send: Sequence[Sequence[Tensor]], receive: Sequence[Sequence[Tensor]], world: World) -> None:
+    """Copy this rank's `send[other]` into the other's `receive[this]`, for all pairs in one collective."""
+    sizes_out, sizes_in = ([sum(t.nbytes for t in tensors) for tensors in side] for side in (send, receive))
+    outgoing = _packed([tensor for tensors in send for tensor in tensors], world)
+    incoming = outgoing.new_empty(sum(sizes_in))
+    dist.all_to_all_single(incoming, outgoing, sizes_in, sizes_out, group=world.group)
+    _unpack(incoming, [tensor for tensors in receive for tensor in tensors])
+
+
+def broadcast(tensors: Sequence[Tensor], source: int, world: World) -> None:
+    """Overwrite the tensors with `source`'s, in one collective."""
+    if world.rank == source:
+        world.broadcast(_packed(tensors, world), source)
+        return
+    incoming = torch.empty(sum(tensor.nbytes for tensor in tensors), dtype=torch.uint8, device=world.device)
+    world.broadcast(incoming, source)
+    _unpack(incoming, tensors)
+
+
+def _as_bytes(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
+
+
+def _packed(tensors: Sequence[Tensor], world: World) -> Tensor:
+    return torch.cat([torch.empty(0, dtype=torch.uint8, device=world.device), *_as_bytes(tensors)])
+
+
+def _unpack(packed: Tensor, tensors: Sequence[Tensor]) -> None:
+    targets = _as_bytes(tensors)
+    for target, values in zip(targets, packed.split([len(t) for t in targets]), strict=True):
+        target.copy_(values)

@@ -1,0 +1,36 @@
+"""What an optimizer's update of one element depends on. That decides how finely its step may be cut."""
+
+import inspect
+from enum import Enum, auto
+
+from torch import optim
+from torch.optim import Optimizer
+
+from precisionwrap.libraries import torchao, transformers
+
+ELEMENTWISE = (
+    optim.SGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam,
+    optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD,
+)  # fmt: skip
+_PER_TENSOR = (optim.Muon, optim.Adafactor)
+
+
+class Kind(Enum):
+    ELEMENTWISE = auto()  # that element's weight, gradient and state
+    PER_TENSOR = auto()  # those of its whole tensor
+    UNKNOWN = auto()  # anything, so the optimizer is only ever stepped as it is, over all that it holds
+
+
+def kind_of(optimizer: Optimizer) -> Kind:
+    if torchao.is_its_optimizer(optimizer):  # its state is quantised in blocks, which cannot be cut
+        return Kind.UNKNOWN
+    if getattr(optimizer, "elementwise", any(steps_like(optimizer, base) for base in ELEMENTWISE)):
+        return Kind.ELEMENTWISE
+    known = any(steps_like(optimizer, base) for base in _PER_TENSOR) or transformers.is_adafactor(optimizer)
+    return Kind.PER_TENSOR if getattr(optimizer, "per_tensor", known) else Kind.UNKNOWN
+
+
+def steps_like(optimizer: Optimizer, base: type[Optimizer]) -> bool:
+    """Whether it is a `base`, or a subclass that leaves `step` alone."""
+    # torch gives each optimizer class its own wrapper around an inherited `step`.
+    return isinstance(optimizer, base) and inspect.unwrap(type(optimizer).step) is inspect.unwrap(base.step)

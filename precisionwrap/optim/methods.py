@@ -1,0 +1,61 @@
+"""Choosing how an optimizer's step is carried out under a policy, or refusing it."""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+
+import torch
+from torch.optim import Optimizer
+
+from precisionwrap.errors import PolicyError
+from precisionwrap.libraries import torchao
+from precisionwrap.optim import rules
+from precisionwrap.optim.kinds import Kind, kind_of
+from precisionwrap.plan.plan import TensorPlan
+from precisionwrap.policy import Policy, has_update_rule
+
+
+class Method(Enum):
+    STOCK = auto()  # its own step, on the parameters
+    KERNEL = auto()  # our kernel, in place of its step
+    PIECES = auto()  # its own step, on stand-ins for a bounded piece at a time
+    WHOLE = auto()  # its own step, on a stand-in for each whole tensor
+
+
+def method_for(optimizer: Optimizer, policy: Policy, tensors: Iterable[TensorPlan]) -> Method:
+    """`tensors` are the trainable ones that it holds. Raises if the policy cannot be honoured."""
+    name, kind = type(optimizer).__name__, kind_of(optimizer)
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        raise PolicyError(
+            "SparseAdam takes only sparse gradients, and a wrapped model's are dense. Use torch.optim.Adam."
+        )
+    setting = rules.setting_of(policy) or ("reproducible" if policy.reproducible else None)
+    if setting is None:
+        return Method.WHOLE if kind is Kind.PER_TENSOR else Method.STOCK
+
+    if kind is Kind.UNKNOWN:
+        raise PolicyError(f"The policy's {setting} cannot be honoured for {name}. {_way_out(optimizer)}")
+    for option in ("differentiable", "capturable"):
+        rules.refuse_option(optimizer, option, setting, way_out="fp32_master")
+    # The kernel rounds 16-bit moments without bias, which a policy with no update rule has not asked for.
+    if rules.find_rule(optimizer) and (has_update_rule(policy) or policy.param_dtype == torch.float32):
+        rules.rule_for(optimizer, policy)
+        return Method.KERNEL
+    if any(tensor.state_dtype == torch.int8 for tensor in tensors):
+        raise PolicyError(
+            f"The policy's state_dtype: int8 holds only the moments of torch's Adam and AdamW, and not {name}'s "
+            "state. Set state_dtype: bfloat16, or use bf16_sr."
+        )
+    return Method.PIECES if kind is Kind.ELEMENTWISE else Method.WHOLE
+
+
+def _way_out(optimizer: Optimizer) -> str:
+    if torchao.is_its_optimizer(optimizer):
+        return (
+            "torchao's optimizers round weights and moments in their own way. Use torch.optim.AdamW, whose "
+            "moments bf16_8bit holds in 8 bits, or keep this one under fp32_master."
+        )
+    return (
+        "Its step would be taken a piece at a time, and it is not known what an update depends on. Set "
+        "`optimizer.elementwise = True` if each element's depends on that element alone, or `optimizer.per_tensor "
+        "= True` if each tensor's depends on that tensor alone. fp32_master takes any optimizer."
+    )

@@ -1,0 +1,196 @@
+"""Stepping an optimizer that needs whole tensors, such as Muon. Each tensor's work is done on one rank.
+
+Weights and moments stay sharded between steps. In each round, ranks send their shards of a few tensors to
+those tensors' workers, which step them whole and send the results back.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from precisionwrap.base.nested import map_tensors, tensors_in
+from precisionwrap.errors import PolicyError
+from precisionwrap.optim import exchange, stand_ins, state
+from precisionwrap.optim.exchange import Layout, Place
+from precisionwrap.optim.stand_ins import Piece, Task
+from precisionwrap.optim.state import State
+from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.shards.shard import Shard
+
+# The elements that one worker takes in a round, unless a single tensor has more.
+CPU_ROUND, ACCELERATOR_ROUND = 1 << 22, 1 << 26
+
+Round = dict[Shard, Place]  # the worker of each tensor
+
+
+class Form(NamedTuple):
+    """What a rank must know of a tensor's state to receive it."""
+
+    moments: dict[str, torch.dtype]
+    rest: State  # with meta tensors in place of those on the device
+
+
+def step(task: Task, runtimes: Sequence[Runtime]) -> None:
+    """Collective. Every rank passes the same shards."""
+    for runtime in runtimes:
+        for layout in exchange.layouts_of(runtime):
+            for workers in schedule([shard for shard in task.factors if shard in layout.ranges], layout):
+                _take_round(task, workers, layout)
+
+
+def schedule(shards: Sequence[Shard], layout: Layout) -> list[Round]:
+    """Give each tensor, largest first, to the least busy of its holders.
+
+    Only a holder can tell whether a tensor has a gradient: an empty flat piece never has one.
+    """
+    limit = CPU_ROUND if layout.world.device.type == "cpu" else ACCELERATOR_ROUND
+    rounds: defaultdict[int, Round] = defaultdict(dict)
+    # For each worker: its elements in all, its latest round, and its elements in that round.
+    total: Counter[Place] = Counter()
+    latest: Counter[Place] = Counter()
+    filled: Counter[Place] = Counter()
+    for shard in sorted(shards, key=lambda shard: (-shard.plan.numel, shard.name)):
+        if not (size := shard.plan.numel):
+            continue
+        worker = min(layout.holders(shard), key=total.__getitem__)
+        if filled[worker] and filled[worker] + size > limit:
+            latest[worker], filled[worker] = latest[worker] + 1, 0
+        total[worker] += size
+        filled[worker] += size
+        rounds[latest[worker]][shard] = worker
+    return [rounds[index] for index in sorted(rounds)]
+
+
+def _take_round(task: Task, workers: Round, layout: Layout) -> None:
+    local = {shard: _local_piece(task, shard) for shard in workers}
+    forms = {shard: _form_of(piece) for shard, piece in local.items()}
+    # State that is new, or on the host, has to be described to the other ranks. They agree on whether any is,
+    # since all hold state of the same form.
+    is_new = any(not (piece.moments or piece.rest) for piece in local.values())
+    on_host = not all(state.is_device_tensor(v) for piece in local.values() for v in piece.rest.values())
+
+    mine = _collect(local, workers, layout)
+    with layout.world.together() if is_new else nullcontext():
+        for shard, piece in mine.items():
+            if shard.param.grad is not None:
+                stand_ins.step(task, [piece])
+
+    described = {shard.name: _form_of(piece) for shard, piece in mine.items()}
+    if is_new or on_host or layout.world.size == 1:
+        described = {name: form for theirs in layout.world.gather(described) for name, form in theirs.items()}
+        forms = {shard: described[shard.name] for shard in workers}
+    else:
+        for shard in mine:
+            _require_same(task, shard, forms[shard], described[shard.name])
+
+    for shard, form in forms.items():
+        _make_room(task, local[shard], form, mine.get(shard))
+    _distribute(local, mine, workers, layout)
+
+
+def _local_piece(task: Task, shard: Shard) -> Piece:
+    weight, grad = shard.local, shard.grad
+    if grad is None:  # the worker will not use it, but a rank with an empty piece cannot know that
+        grad = weight
+    moments, rest = stand_ins.stored_moments(task, shard)
+    return Piece(shard, shard.start, weight, shard.hidden, grad, moments, rest, tuple(shard.shape))
+
+
+def _collect(local: dict[Shard, Piece], workers: Round, layout: Layout) -> dict[Shard, Piece]:
+    """The whole of each tensor that this rank works on."""
+    ours = {shard: worker for shard, worker in workers.items() if worker.replica == layout.here.replica}
+    if layout.sharers.size == 1 or not ours:
+        return {shard: local[shard] for shard in ours}
+    mine = {shard: _empty_whole(local[shard]) for shard, worker in ours.items() if worker == layout.here}
+    send: list[list[Tensor]] = [[] for _ in range(layout.sharers.size)]
+    receive: list[list[Tensor]] = [[] for _ in range(layout.sharers.size)]
+    for shard, worker in ours.items():
+        send[worker.shard] += [local[shard].grad, *_sharded(local[shard])]
+    for shard, whole in mine.items():
+        for rank, there in enumerate(layout.ranges[shard]):
+            receive[rank] += [tensor[there] for tensor in (whole.grad, *_sharded(whole))]
+    exchange.all_to_all(send, receive, layout.sharers)
+    return mine
+
+
+def _distribute(local: dict[Shard, Piece], mine: dict[Shard, Piece], workers: Round, layout: Layout) -> None:
+    """Send the results to the ranks that share a copy with the worker, and from those to the other copies."""
+    ours = {shard: worker for shard, worker in workers.items() if worker.replica == layout.here.replica}
+    if layout.sharers.size > 1 and ours:
+        send: list[list[Tensor]] = [[] for _ in range(layout.sharers.size)]
+        receive: list[list[Tensor]] = [[] for _ in range(layout.sharers.size)]
+        for shard, whole in mine.items():
+            for rank, there in enumerate(layout.ranges[shard]):
+                send[rank] += [*(tensor[there] for tensor in _sharded(whole)), *_unsharded(whole)]
+        for shard, worker in ours.items():
+            receive[worker.shard] += [*_sharded(local[shard]), *_unsharded(local[shard])]
+        exchange.all_to_all(send, receive, layout.sharers)
+    if layout.replicas.size > 1:
+        results: defaultdict[int, list[Tensor]] = defaultdict(list)
+        for shard, worker in workers.items():
+            results[worker.replica] += [*_sharded(local[shard]), *_unsharded(local[shard])]
+        for replica, tensors in results.items():
+            exchange.broadcast(tensors, replica, layout.replicas)
+
+
+def _sharded(piece: Piece) -> list[Tensor]:
+    """What an update changes, of the tensors with a value for each element."""
+    hidden = [] if piece.hidden is None else [piece.hidden]
+    return [piece.weight, *hidden, *(piece.moments[key] for key in sorted(piece.moments))]
+
+
+def _unsharded(piece: Piece) -> list[Tensor]:
+    tensors = tensors_in([piece.rest[key] for key in sorted(piece.rest)])
+    return [tensor for tensor in tensors if _travels(tensor, piece.weight.device)]
+
+
+def _travels(tensor: Tensor, device: torch.device) -> bool:
+    """Whether it is sent with the weights. Otherwise its value is a part of the form."""
+    return state.is_device_tensor(tensor) and tensor.device == device
+
+
+def _empty_whole(piece: Piece) -> Piece:
+    def whole(tensor: Tensor) -> Tensor:
+        return tensor.new_empty(piece.shard.plan.numel)
+
+    hidden = None if piece.hidden is None else whole(piece.hidden)
+    moments = {key: whole(moment) for key, moment in piece.moments.items()}
+    return Piece(
+        piece.shard, 0, whole(piece.weight), hidden, whole(piece.grad), moments, piece.rest, piece.shape
+    )
+
+
+def _form_of(piece: Piece) -> Form:
+    device = piece.weight.device
+    rest = map_tensors(lambda t: torch.empty_like(t, device="meta") if _travels(t, device) else t, piece.rest)
+    return Form({key: moment.dtype for key, moment in piece.moments.items()}, rest)
+
+
+def _make_room(task: Task, piece: Piece, form: Form, whole: Piece | None) -> None:
+    """Give this rank's state the form that the worker's now has. `whole` is the result, on the worker."""
+    shard, device = piece.shard, piece.weight.device
+    moments = {key: stand_ins.moment_of(task, shard, key, dtype) for key, dtype in form.moments.items()}
+    if whole is piece:  # it was updated where it is stored, but for the moments that are new
+        for key, moment in moments.items():
+            if moment.data_ptr() != piece.moments[key].data_ptr():
+                moment.copy_(piece.moments[key])
+    else:
+        piece.rest = map_tensors(lambda t: t.new_empty(t.shape, device=device) if t.is_meta else t, form.rest)
+    piece.moments = moments
+    stand_ins.keep_rest(task, piece)
+
+
+def _require_same(task: Task, shard: Shard, old: Form, new: Form) -> None:
+    def outline(form: Form) -> object:
+        return form.moments, {key: repr(value) for key, value in form.rest.items()}
+
+    if outline(old) != outline(new):
+        raise PolicyError(
+            f"{type(task.optimizer).__name__} changed the keys or shapes of its state for {shard.name} after the "
+            'first step, which the other ranks cannot know. Have it count its steps in state["step"]: '
+            "ranks then compare their state in every step."
+        )

@@ -1,0 +1,113 @@
+"""An optimizer's state for one parameter: moments, which are sharded as the weight is, and the rest.
+
+A moment is any tensor with a value for each element. The rest, such as a step count or Adafactor's factors,
+is whole on every rank.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precisionwrap.plan.plan import TensorPlan
+from precisionwrap.shards.shard import Shard
+
+Group = Mapping[str, Any]
+State = dict[str, Any]
+
+# State that torch keeps as one number for each parameter, which on a scalar parameter would look elementwise.
+HOST_COUNTERS = ("step", "mu_product")
+_COUNTERS = (*HOST_COUNTERS, "eta", "mu")
+
+
+def is_moment(key: str, value: Any, param: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.shape == param.shape and key not in _COUNTERS
+
+
+def is_device_tensor(value: Any) -> bool:
+    """Whether it is a tensor, and not one of the numbers that optimizers keep on the host as tensors."""
+    return isinstance(value, Tensor) and (value.ndim > 0 or not value.is_cpu)
+
+
+def moment_dtype(key: str, group: Group, plan: TensorPlan) -> torch.dtype:
+    """How a floating-point moment is stored under an update rule."""
+    # Centred RMSprop takes the root of the difference of these two. Rounded apart, it could be negative.
+    if group.get("centered") and key in ("square_avg", "grad_avg"):
+        return torch.float32
+    return plan.state_dtype
+
+
+def split(state: Mapping[str, Any], shard: Shard) -> tuple[dict[str, Tensor], State]:
+    """The moments as they are stored, and the rest."""
+    moments = {key: value for key, value in state.items() if is_moment(key, value, shard.param)}
+    rest = {key: value for key, value in state.items() if key not in moments}
+    if shard.param.shape != shard.shape:
+        rest = {key: value[0] if _is_nested(value) else value for key, value in rest.items()}
+    return moments, rest
+
+
+def as_stored(rest: State, shard: Shard) -> State:
+    """The rest, in the form that `split` reads.
+
+    Where a parameter is a flat piece, a vector of the same length would pass for a moment. So there each
+    tensor is stored with one more dimension.
+    """
+    if shard.param.shape == shard.shape:
+        return rest
+    return {
+        key: value[None] if isinstance(value, Tensor) and value.ndim else value for key, value in rest.items()
+    }
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 1 and len(value) == 1
+
+
+def adopt(optimizer: Optimizer, shard: Shard) -> None:
+    """Fit state that was made before `wrap_model`, as Adagrad's constructor makes it, to the shard."""
+    state = optimizer.state.get(shard.param, {})
+    for key, value in state.items():
+        if is_moment(key, value, shard.param):
+            if value.device != shard.param.device:
+                state[key] = value.to(shard.param.device)
+        elif isinstance(value, Tensor) and value.shape == shard.shape and key not in _COUNTERS:
+            mine = value.reshape(-1)[shard.start : shard.stop]
+            state[key] = mine.to(shard.param.device, copy=True).view(shard.param.shape)
+
+
+class _Earlier(NamedTuple):
+    """What an update cannot leave as it was without reading its gate."""
+
+    keys: set[str]
+    on_host: State
+
+
+_earlier: WeakKeyDictionary[Shard, _Earlier] = WeakKeyDictionary()
+
+
+def remember(optimizer: Optimizer, shard: Shard) -> None:
+    """Before an update that `take_back` may have to undo."""
+    state = optimizer.state.get(shard.param, {})
+    on_host = {
+        key: value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+        for key, value in state.items()
+        if not is_device_tensor(value) and not is_moment(key, value, shard.param)
+    }
+    _earlier[shard] = _Earlier(set(state), on_host)
+
+
+def forget(shard: Shard) -> None:
+    _earlier.pop(shard, None)
+
+
+def take_back(optimizer: Optimizer, shard: Shard) -> None:
+    """Put back the counts that the shard's latest update changed, and drop the state that it created."""
+    if (earlier := _earlier.pop(shard, None)) is None:
+        return
+    state = optimizer.state.pop(shard.param, {})
+    if earlier.keys:
+        optimizer.state[shard.param] = {k: v for k, v in state.items() if k in earlier.keys} | earlier.on_host
