@@ -44,6 +44,14 @@ def require_same_ranks(world: World, device: torch.device, size: int, way_out: s
         )
 
 
+def refuse_reproducible(policy: Policy, integration: str) -> None:
+    if policy.reproducible:
+        raise PolicyError(
+            f"{integration} cannot honour reproducible: the trainer's batches, dropout and loss depend on the "
+            "number of ranks. Set reproducible: false, or use the recipes or a loop of your own."
+        )
+
+
 def with_max_norm(policy: Policy, max_norm: float | None) -> Policy:
     return dataclasses.replace(policy, clip=dataclasses.replace(policy.clip, max_norm=max_norm))
 
@@ -64,7 +72,7 @@ def restore_narrow_weights(model: nn.Module, policy: Policy, world: World) -> No
     }
     # Rank 0's values are the ones that are used, and the others may have none.
     mine = [name for name, p in weights.items() if world.rank == 0 and not p.is_meta and _fits(p, narrow)]
-    fitting = [weights[name] for name in world.gather(mine)[0] if name in weights]
+    fitting = [weights[name] for name in world.from_rank_0(mine) if name in weights]
     # In a model that really is fp32, only a few constant tensors fit.
     if 2 * sum(p.numel() for p in fitting) > sum(p.numel() for p in weights.values()):
         for param in fitting:

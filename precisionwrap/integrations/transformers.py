@@ -53,6 +53,7 @@ def put_under_policy(
     world = connect(mesh)
     with world.together():
         choice = Choice(load_policy(policy), load_backend(backend, world.size), mesh, world)
+        handover.refuse_reproducible(choice.policy, "wrap_trainer")
         _agree_on_clipping(choice.policy, trainer.args.max_grad_norm)
         way_out = "Give the mesh every rank, and on CPUs set use_cpu=True."
         handover.require_same_ranks(world, trainer.args.device, trainer.accelerator.num_processes, way_out)
@@ -113,6 +114,11 @@ def _refuse_other_owners(trainer: Any) -> None:
 def _agree_on_clipping(policy: Policy, max_grad_norm: float | None) -> Policy:
     """Both default to 1.0, and the one that was changed holds."""
     theirs, ours = max_grad_norm if max_grad_norm and max_grad_norm > 0 else None, policy.clip.max_norm
+    if policy.update_in_backward and theirs not in (None, Clip().max_norm):
+        raise PolicyError(
+            f"max_grad_norm is {max_grad_norm}, but update_in_backward changes weights before that norm is known. "
+            "Remove max_grad_norm: the policy's clip.max_growth bounds each tensor instead."
+        )
     if Clip().max_norm not in (theirs, ours) and theirs != ours:
         raise PolicyError(
             f"max_grad_norm is {max_grad_norm}, but the policy's clip.max_norm is {ours}. Set only one of them."

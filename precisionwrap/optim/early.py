@@ -22,6 +22,16 @@ class Outcome(NamedTuple):
     ranks_parted: bool  # whether ranks called different units
 
 
+def require_pieces(parts: Sequence[Part]) -> None:
+    for part in parts:
+        if not part.steps_in_pieces:
+            raise PolicyError(
+                f"{type(part.optimizer).__name__} may need all gradients at once, but update_in_backward steps a "
+                "few tensors at a time. Turn that off, or set `optimizer.per_tensor = True` if each tensor's "
+                "update depends on that tensor alone."
+            )
+
+
 class EarlyStep:
     """One step, from the start of its last backward until `finish`. Only `finish` reads from the device."""
 
@@ -57,7 +67,17 @@ class EarlyStep:
                 part.update(own, self._count, {shard: gates[shard] for shard in own})
         return norms
 
-    def refuse_changed_options(self) -> None:
+    def update_the_rest(self) -> None:
+        """The tensors of any model that the backward did not reach. First, refuse what has come too late."""
+        self._refuse_changed_options()
+        for runtime in self._runtimes:
+            runtime.gradients.early.refuse_new_gradients(self.held)
+        for runtime in self._runtimes:
+            used_up = runtime.gradients.early.used_up
+            if rest := [s for s in runtime.gradients.trainable if s in self.held and s not in used_up]:
+                self.update(runtime, rest)
+
+    def _refuse_changed_options(self) -> None:
         before, now = self._options, self._current_options()
         changed = [name for _, name in before.keys() ^ now.keys()]
         changed += [name for (i, name), value in now.items() if before.get((i, name), value) != value]

@@ -5,11 +5,19 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from precisionwrap.optim.clip import multiply_
 from precisionwrap.optim.norm import upload
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 
 _RATE = 0.1  # at which a mean follows the bounded norm
+
+
+def multiply_by_gates(shards: Sequence[Shard], gates: Mapping[Shard, Tensor]) -> None:
+    """For an optimizer that cannot take the factors of `Growth.bound` along."""
+    for shard in shards:
+        if (grad := shard.grad) is not None:
+            multiply_([grad], gates[shard])
 
 
 class Growth:

@@ -5,7 +5,7 @@ up for that by moving a few by a whole spacing. To tell the two apart, one must 
 to move. A tensor's smallest weights show it, whatever the optimizer, because their spacing is the finest.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from precisionwrap.runtime.runtime import runtime_of
+from precisionwrap.shards.shard import Shard
 from precisionwrap.shards.values import full_precision
 
 _TENSORS, _ELEMENTS = 32, 4096  # the size of the sample
@@ -114,31 +115,37 @@ def _read(weights: Tensor, hidden: Tensor | None, positions: Tensor) -> Tensor:
 
 
 class LostUpdates:
-    """Call `before` between backward and step, and `after` once the step is done."""
+    """Call `expect` ahead of the step's last backward, `before` between that and the step, and `after` at the end.
+
+    `expect` matters under `update_in_backward`, where the gradients are gone by the time of `before`.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._runtime = runtime_of(model)
         # Matrices hold nearly all of the weights, and norms, if kept, lose nothing.
         trainable = [shard for shard in self._runtime.shards() if shard.plan.trainable]
         self._shards = evenly_chosen([shard for shard in trainable if len(shard.shape) >= 2] or trainable)
-        self._snapshots: dict[int, Snapshot] = {}
+        self._snapshots: dict[Shard, Snapshot] = {}
+
+    def expect(self) -> None:
+        self._runtime.gradients.early.observer = self._look_at
 
     def before(self) -> None:
-        self._snapshots = {
-            index: Snapshot.take(shard.local, shard.hidden, grad)
-            for index, shard in enumerate(self._shards)
-            if (grad := shard.grad) is not None and grad.numel()
-        }
+        self._look_at(self._shards)
+
+    def _look_at(self, shards: Collection[Shard]) -> None:
+        for shard in self._shards:
+            if shard in shards and (grad := shard.grad) is not None and grad.numel():
+                self._snapshots[shard] = Snapshot.take(shard.local, shard.hidden, grad)
 
     def after(self) -> float:
         """Of the sampled weights that had a gradient, the share whose update was lost. Collective."""
         world = self._runtime.world
         counts = torch.zeros(len(Tally._fields), device=world.device)
-        if self._snapshots:
-            changes = [
-                snapshot.change(self._shards[index].local, self._shards[index].hidden)
-                for index, snapshot in self._snapshots.items()
-            ]
-            counts = count(list(self._snapshots.values()), changes)
+        snapshots, self._snapshots = self._snapshots, {}
+        self._runtime.gradients.early.observer = None
+        if snapshots:
+            changes = [snapshot.change(shard.local, shard.hidden) for shard, snapshot in snapshots.items()]
+            counts = count(list(snapshots.values()), changes)
         tally = Tally(*world.stack(counts).sum(0).tolist())
         return tally.stuck / tally.updates if tally.stuck and (tally.falls_short or tally.drifts) else 0.0

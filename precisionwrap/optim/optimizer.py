@@ -19,8 +19,9 @@ from precisionwrap.errors import PolicyError, some, warn
 from precisionwrap.libraries import torchao
 from precisionwrap.optim import guards
 from precisionwrap.optim.clip import EPSILON
-from precisionwrap.optim.early import EarlyStep
-from precisionwrap.optim.growth import Growth
+from precisionwrap.optim.verdict import Verdict, combine, refuse_parted_ranks
+from precisionwrap.optim.early import EarlyStep, require_pieces
+from precisionwrap.optim.growth import Growth, multiply_by_gates
 from precisionwrap.optim.moment_range import MomentRange
 from precisionwrap.optim.norm import measure, upload
 from precisionwrap.optim.parts import Part, find_parts
@@ -30,23 +31,12 @@ from precisionwrap.runtime.gradients import Gradients, Measurement
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.shard import Shard
 
-Gates = dict[Shard, Tensor]
-_RANKS_PARTED = (
-    f"Ranks called different units in this step, which mixes up sharded weights. {lockstep.WAY_OUT}"
-)
-
 
 @dataclass(frozen=True)
 class StepReport:
     grad_norm: float  # unscaled, before clipping
     skipped: bool
     loss_scale: float  # the one that this step's gradients carried
-
-
-def _combine(norms: Sequence[float], norm_type: float) -> float:
-    norm = norms[0] if len(norms) == 1 else numpy.linalg.norm(norms, norm_type)
-    # Rounded to fp32, where it fits: fp64's last bits depend on the sharding.
-    return float(numpy.float32(norm) if norm < 1e38 else norm)
 
 
 def wrap_optimizer(
@@ -95,7 +85,9 @@ class WrappedOptimizer(Optimizer):
                         f"The models' policies differ in {name}, but one optimizer makes one decision. "
                         "Make them agree, or wrap an optimizer for each model."
                     )
-        self._parts()
+        parts = self._parts()
+        if self._policy.update_in_backward:
+            require_pieces(parts)
         for inner in optimizers:
             torchao.mend_moment_dtypes(inner)
         for runtime in runtimes:
@@ -209,7 +201,6 @@ class WrappedOptimizer(Optimizer):
 
     def _step(self) -> None:
         parts = self._parts()
-        shards = [shard for part in parts for shard in part.shards]
         for runtime in self._runtimes:
             runtime.refuse_while_applied("optimizer.step()")
             guards.refuse_step_in_backward(runtime)
@@ -218,103 +209,48 @@ class WrappedOptimizer(Optimizer):
 
         if early := self._pending_early_step():
             self._finish_early_step(early, parts)
-            return
+        else:
+            self._take_whole_step(parts)
 
-        measurements = self._measure(shards)
-        self.last_step, culprit = self._read(measurements)
-        gates = None
-        if not self.last_step.skipped:
-            self._check_range(shards, self.last_step.grad_norm)
-            gates = self._gates(shards, measurements, self.last_step.grad_norm)
-        factors = self._factors(shards, self.last_step.grad_norm)
-        self._note_step(shards, self.last_step.skipped)
-        if self.last_step.skipped:
-            self._skip(culprit)
+    def _take_whole_step(self, parts: list[Part]) -> None:
+        shards = [shard for part in parts for shard in part.shards]
+        verdict = Verdict(self._runtimes, shards)
+        skipped = not math.isfinite(verdict.norm)
+        self.last_step = StepReport(verdict.norm, skipped, self._runtimes[0].scaler.latest)
+        self._note_step(shards, skipped)
+        if skipped:
+            self._note_skip(verdict.culprit or "the model", "on every rank")
             return
+        self._moment_range.check(shards, verdict.norm, self._policy.clip, verdict.clipped_by_hand)
+        gates = None if self._growth is None else verdict.gates(self._growth)
+        factors = verdict.factors()
         self._counts = {"steps": self._counts["steps"] + 1, "skipped_in_a_row": 0}
         for part in parts:
-            part.step({shard: factors[shard] for shard in part.shards}, self._counts["steps"], gates)
+            own = {shard: factors[shard] for shard in part.shards}
+            if gates and not part.steps_in_pieces:
+                multiply_by_gates(part.shards, gates)
+            part.step(own, self._counts["steps"], gates if part.steps_in_pieces else None)
 
     def _finish_early_step(self, early: EarlyStep, parts: list[Part]) -> None:
         with ExitStack() as hooks:
             for part in parts:
                 hooks.enter_context(part.stepping())
-            early.refuse_changed_options()
-            for runtime in self._runtimes:
-                runtime.gradients.early.refuse_new_gradients(early.held)
-            for runtime in self._runtimes:
-                used_up = runtime.gradients.early.used_up
-                if rest := [s for s in runtime.gradients.trainable if s in early.held and s not in used_up]:
-                    early.update(runtime, rest)
+            early.update_the_rest()
             outcome, self._early = early.finish(), None
 
         shards = list(early.held)
         skipped = len(outcome.not_finite) == len(shards)
+        self.last_step = StepReport(combine(outcome.norms, self._policy.clip.norm_type), skipped, 1.0)
         self._note_step(shards, skipped)
-        if outcome.ranks_parted:
-            raise PolicyError(_RANKS_PARTED)
-        self.last_step = StepReport(_combine(outcome.norms, self._policy.clip.norm_type), skipped, 1.0)
-        if not outcome.not_finite:
-            self._check_range(shards, self.last_step.grad_norm)
-            self._counts = {"steps": self._counts["steps"] + 1, "skipped_in_a_row": 0}
-            return
-        try:
-            self._skip(some(shard.name for shard in outcome.not_finite), partly=not skipped)
-        finally:
-            self._counts["steps"] += not skipped
-
-    def _measure(self, shards: list[Shard]) -> list[Measurement]:
-        norm_type = self._policy.clip.norm_type
-        # Gradients that clip_grad_norm_ has clipped are not measured again.
-        earlier = {shard: self._gradients_of(shard).clipping_of(shard) for shard in shards}
-        measurements = [measurement for measurement in dict.fromkeys(earlier.values()) if measurement]
-        rest = {shard for shard, measurement in earlier.items() if measurement is None}
-        if rest or not measurements:
-            measurements.append(measure(self._runtimes, rest, norm_type))
-        return measurements
-
-    def _read(self, measurements: list[Measurement]) -> tuple[StepReport, str | None]:
-        """The step's one read from the device. Also returns the name of a gradient that is not finite."""
-        rows = [torch.stack([m.norm, m.first_non_finite, m.call_mismatch]) for m in measurements]
-        norms, indices, mismatches = zip(*torch.stack(rows).tolist(), strict=True)
-        if any(mismatches):
-            raise PolicyError(_RANKS_PARTED)
-        culprits = (
-            m.shards[int(i)].name for m, i in zip(measurements, indices, strict=True) if i < len(m.shards)
-        )
-        norm = _combine(norms, self._policy.clip.norm_type)
-        report = StepReport(norm, not math.isfinite(norm), self._runtimes[0].scaler.latest)
-        return report, next(culprits, None)
-
-    def _gates(self, shards: list[Shard], measurements: list[Measurement], norm: float) -> Gates | None:
-        """`max_growth`'s factor for each gradient, which applies after clipping by the global norm."""
-        if self._growth is None or not shards:
-            return None
-        measured = measurements[-1]
-        if any(self._gradients_of(shard).clipping_of(shard) for shard in shards):  # their norms have changed
-            measured = measure(self._runtimes, set(shards), self._policy.clip.norm_type)
-        assert measured.each is not None
-        factors = self._factors(shards, norm)
-        shrink = [factors[shard] * measured.loss_scale for shard in measured.shards]
-        norms = measured.each * upload(shrink, measured.each.dtype, measured.each.device)
-        return dict(zip(measured.shards, self._growth.bound(measured.shards, norms).unbind(), strict=True))
-
-    def _factors(self, shards: list[Shard], norm: float) -> dict[Shard, float]:
-        """For each gradient, the one number that both unscales and clips it."""
-        shrink = min(1.0, (self._policy.clip.max_norm or math.inf) / (norm + EPSILON))
-        factors = {}
-        for shard in shards:
-            gradients = self._gradients_of(shard)
-            factors[shard] = (1.0 if gradients.clipping_of(shard) else shrink) / gradients.scale_of(shard)
-        return factors
-
-    def _check_range(self, shards: list[Shard], norm: float) -> None:
-        if all(runtime.policy.state_dtype != torch.int8 for runtime in self._runtimes):
-            return
-        clip = self._policy.clip
-        by_hand = any(self._gradients_of(shard).clipping_of(shard) for shard in shards)
-        clipped = norm if by_hand else min(norm, clip.max_norm or math.inf)
-        self._moment_range.check(shards, clipped, clip.norm_type, by_hand)
+        refuse_parted_ranks(outcome.ranks_parted)
+        if outcome.not_finite:
+            extent = "on every rank" if skipped else "for those tensors alone, on every rank"
+            self._note_skip(some(shard.name for shard in outcome.not_finite), extent)
+        else:
+            self._moment_range.check(shards, self.last_step.grad_norm, self._policy.clip, False)
+            self._counts["skipped_in_a_row"] = 0
+        if not skipped:
+            self._counts["steps"] += 1
 
     def _note_step(self, shards: list[Shard], skipped: bool) -> None:
         for runtime in self._runtimes:
@@ -323,20 +259,16 @@ class WrappedOptimizer(Optimizer):
             torch_private.mark_stepped(inner)
         self._runtimes[0].scaler.update(skipped)
 
-    def _gradients_of(self, shard: Shard) -> Gradients:
-        return self._homes[id(shard.param)][0].gradients
-
-    def _skip(self, culprit: str | None, partly: bool = False) -> None:
+    def _note_skip(self, culprit: str, extent: str) -> None:
         self._counts["skipped_in_a_row"] += 1
         count = self._counts["skipped_in_a_row"]
-        cause = f"the gradient of {culprit or 'the model'} is not finite"
+        cause = f"the gradient of {culprit} is not finite"
         if count > self._policy.max_skipped_steps:
             raise PolicyError(
                 f"{count} steps in a row were skipped, and max_skipped_steps is {count - 1}: {cause}. "
                 "`python -m precisionwrap doctor` finds the first module that overflows."
             )
         if self._policy.loss_scale is None:
-            extent = "for those tensors alone, on every rank" if partly else "on every rank"
             warn(f"Step {self._counts['steps'] + 1} was skipped {extent}: {cause}.")
 
     def _parts(self) -> list[Part]:

@@ -30,6 +30,7 @@ class EarlyUse:
         self._trainable = {shard.plan: shard for shard in backend.shards if shard.plan.trainable}
         self.progress = Progress(units, self._use_unit)
         self.used_up: dict[Shard, Tensor] = {}  # with the norm that each gradient had
+        self.observer: Callable[[list[Shard]], None] | None = None  # is shown gradients before they are used
         self._updater: Updater | None = None
         self._is_interrupted = False
 
@@ -66,6 +67,8 @@ class EarlyUse:
             self._use(updater, rest)
 
     def _use(self, updater: Updater, shards: list[Shard]) -> None:
+        if self.observer is not None:
+            self.observer(shards)
         self.used_up.update(zip(shards, updater.update(shards).unbind(), strict=True))
         for shard in shards:
             shard.param.grad = None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from precisionwrap.backends import Backend, refuse_outer_ddp
-from precisionwrap.base import torch_private
+from precisionwrap.base import modules, torch_private
 from precisionwrap.base.nested import Arguments, map_arguments, tensors_in
 from precisionwrap.errors import PolicyError, some
 from precisionwrap.plan.plan import Plan
@@ -37,6 +37,7 @@ class Runtime:
         self.reloads = 0  # how often weights have been loaded since wrapping
         self.applied_average: dict[Shard, Tensor] | None = None  # inside `Ema.applied()`, and unrounded
         self._has_trained = False  # whether any call has run with gradients on
+        self._with_statistics = _modules_with_statistics(model) if policy.reproducible else {}
         backend.on_backward = self._on_backward
         for shard in backend.shards:
             registry.register(shard.param, self)
@@ -97,6 +98,7 @@ class Runtime:
         if torch.is_grad_enabled():
             self._has_trained = True
             self._check_frozen()
+            self._refuse_running_statistics()
             refuse_outer_ddp(shard.param for shard in self.gradients.trainable)
         # A caller who has moved some inputs has left the others where the model wants them, such as lengths.
         device = self.world.device
@@ -122,6 +124,23 @@ class Runtime:
                 f"requires_grad has changed since wrap_model, on {some(changed)}. Storage and reduction "
                 "depend on it, so freeze and unfreeze before wrapping, or freeze the whole model."
             )
+
+    def _refuse_running_statistics(self) -> None:
+        for name, module in self._with_statistics.items():
+            if module.training:
+                raise PolicyError(
+                    f"{name or 'The model'} keeps running statistics, or shares them between ranks, which "
+                    "reproducible cannot make independent of the number of ranks. Put it in eval mode, or use a "
+                    "norm without them, such as GroupNorm."
+                )
+
+
+def _modules_with_statistics(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        modules.clean(name): module
+        for name, module in model.named_modules()
+        if getattr(module, "track_running_stats", False) or isinstance(module, nn.SyncBatchNorm)
+    }
 
 
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:
