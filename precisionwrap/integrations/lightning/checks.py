@@ -8,8 +8,18 @@ from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveragin
 from precisionwrap.backends import backend_class
 from precisionwrap.base.world import World
 from precisionwrap.errors import PolicyError, warn
+from precisionwrap.integrations import handover
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.policy.fields import dtype_name
+
+
+def check_policy(policy: Policy) -> None:
+    handover.refuse_reproducible(policy, "PolicyStrategy")
+    if policy.update_in_backward:
+        raise PolicyError(
+            "PolicyStrategy cannot honour update_in_backward: Lightning's hooks expect gradients between backward "
+            "and the step. Use bf16_8bit, which holds them, or wrap_trainer or a loop of your own."
+        )
 
 
 def check_callbacks(trainer: Any, policy: Policy, backend: BackendConfig) -> None:

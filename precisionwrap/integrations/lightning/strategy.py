@@ -53,6 +53,7 @@ class PolicyStrategy(DDPStrategy):
         handover.require_version("lightning", SUPPORTED, Precision, ["_after_closure"])
         super().__init__(precision_plugin=_PolicyPrecision(self))
         self._policy, self._backend = load_policy(policy), backend
+        checks.check_policy(self._policy)
         self._loaded_from: Any = None
 
     @property
