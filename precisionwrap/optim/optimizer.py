@@ -8,26 +8,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precisionwrap.backends import Backend, lockstep
+from precisionwrap.backends import Backend
 from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, some, warn
 from precisionwrap.libraries import torchao
 from precisionwrap.optim import guards
-from precisionwrap.optim.clip import EPSILON
-from precisionwrap.optim.verdict import Verdict, combine, refuse_parted_ranks
 from precisionwrap.optim.early import EarlyStep, require_pieces
 from precisionwrap.optim.growth import Growth, multiply_by_gates
 from precisionwrap.optim.moment_range import MomentRange
-from precisionwrap.optim.norm import measure, upload
 from precisionwrap.optim.parts import Part, find_parts
+from precisionwrap.optim.verdict import Verdict, combine, refuse_parted_ranks
 from precisionwrap.runtime import request
 from precisionwrap.runtime.early import Updater
-from precisionwrap.runtime.gradients import Gradients, Measurement
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.shard import Shard
 

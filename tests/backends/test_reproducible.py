@@ -12,7 +12,18 @@ from torch.distributed.device_mesh import init_device_mesh
 import precisionwrap as pw
 from precisionwrap.backends import ordered, reduction
 from tests.helpers import (
-    DEVICE, DISTRIBUTED, SHARDED, Dot, assert_identical, collectives, distance, eager, on_ranks, rank, tensor, world_size,
+    DEVICE,
+    DISTRIBUTED,
+    SHARDED,
+    Dot,
+    assert_identical,
+    collectives,
+    distance,
+    eager,
+    on_ranks,
+    rank,
+    tensor,
+    world_size,
 )  # fmt: skip
 from tests.stack import Stack, adamw, batch, wrapped
 
@@ -58,7 +69,9 @@ def reproducible(policy, backend, model=None, **options):
 
 def run_cases(backends, names):
     return {
-        (backend, name): train(*reproducible(name, backend, **CASES[name]), range(10), no_sync=name != "bf16_sr")
+        (backend, name): train(
+            *reproducible(name, backend, **CASES[name]), range(10), no_sync=name != "bf16_sr"
+        )
         for backend in backends
         for name in names
     }
@@ -182,7 +195,9 @@ def test_what_cannot_be_reproduced_is_refused(backend):
 
     refuses("average=False", lambda model, optimizer: optimizer.backward(model(batch(0))))
     refuses("average=False", lambda model, _: model(batch(0)).backward())
-    refuses("several calls", lambda model, opt: opt.backward(model(batch(0)) + model(batch(1)), average=False))
+    refuses(
+        "several calls", lambda model, opt: opt.backward(model(batch(0)) + model(batch(1)), average=False)
+    )
     refuses("use_reentrant", once, Stack((0, 1, 0), reentrant=True))
     refuses("Use 2 or inf", lambda model, _: pw.clip_grad_norm_(model, 1.0, norm_type=3))
     with_statistics = Stack()
@@ -225,7 +240,10 @@ def test_ddps_first_backward_widens_a_piece_at_a_time(backend):
     for piece in (reduction.PIECE, 100):
         model, optimizer = wrapped("bf16_sr", backend)
         sizes.clear()
-        with mock.patch.object(reduction, "PIECE", piece), mock.patch("torch.distributed.all_reduce", recording):
+        with (
+            mock.patch.object(reduction, "PIECE", piece),
+            mock.patch("torch.distributed.all_reduce", recording),
+        ):
             optimizer.backward(model(batch(rank())))
         results.append((pw.full_grads(model), max(sizes)))
     assert distance(results[0][0], results[1][0]) == 0

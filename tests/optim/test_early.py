@@ -13,7 +13,17 @@ from torch.distributed.device_mesh import init_device_mesh
 import precisionwrap as pw
 from precisionwrap.optim.lost import LostUpdates
 from tests.helpers import (
-    DEVICE, DISTRIBUTED, SHARDED, Dot, assert_identical, collectives, distance, on_ranks, rank, tensor, world_size,
+    DEVICE,
+    DISTRIBUTED,
+    SHARDED,
+    Dot,
+    assert_identical,
+    collectives,
+    distance,
+    on_ranks,
+    rank,
+    tensor,
+    world_size,
 )  # fmt: skip
 from tests.stack import Stack, adamw, batch, wrapped
 
@@ -102,7 +112,9 @@ def test_running_means_resume_on_another_backend(backend, tmp_path):
     pw.save_checkpoint(tmp_path, model, optimizer)
     other, its_optimizer = wrapped("bf16_lean", "fsdp2")
     pw.load_checkpoint(tmp_path, other, its_optimizer)
-    assert_identical(train(other, its_optimizer, factors=(1000, 1))[0], train(model, optimizer, factors=(1000, 1))[0])
+    assert_identical(
+        train(other, its_optimizer, factors=(1000, 1))[0], train(model, optimizer, factors=(1000, 1))[0]
+    )
 
 
 def test_policies_that_cannot_update_early_are_refused():
@@ -144,7 +156,9 @@ def test_a_blocks_gradients_are_freed_once_backward_has_left_it(backend, reentra
     held = []
 
     def look(_):
-        held.append({name.split(".")[1] for name in with_gradients(model) if "blocks" in name and "norm" not in name})
+        held.append(
+            {name.split(".")[1] for name in with_gradients(model) if "blocks" in name and "norm" not in name}
+        )
 
     def watch(module, args, output):
         if output.requires_grad:
@@ -316,7 +330,9 @@ def test_lost_updates_are_still_measured(backend):
     shares = []
     for early in (False, True):
         make = lambda params: torch.optim.AdamW(params, lr=1e-6)  # noqa: E731
-        model, optimizer = wrapped("bf16_pure", backend, Stack(width=256), make, clip=GROWTH, update_in_backward=early)
+        model, optimizer = wrapped(
+            "bf16_pure", backend, Stack(width=256), make, clip=GROWTH, update_in_backward=early
+        )
         lost = LostUpdates(model)
         lost.expect()
         optimizer.backward(model(batch(0)))
