@@ -79,7 +79,7 @@ class EarlyUse:
         if self.used_up and "modified by an inplace operation" in str(error):
             error.add_note(
                 "update_in_backward changes a block's weights once backward has left the block. If the model also "
-                "uses them detached, before the block runs, give it a `.clone()` there."
+                "uses them before the block runs, set use_reentrant=False, and `.clone()` any that it detaches."
             )
 
     def refuse(self, call: str, shards: Iterable[Shard], way_out: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import math
 import warnings
 
@@ -213,7 +214,7 @@ def test_a_tensor_whose_gradient_is_not_finite_stays_alone(backend, policy):
 
     state = {}
     history, bias_state = run({0, 2})
-    for step, (before, after) in enumerate(zip(history, history[1:], strict=False)):
+    for step, (before, after) in enumerate(itertools.pairwise(history)):
         still = [name for name in before if torch.equal(before[name], after[name])]
         assert still == ([] if step == 1 else ["blocks.2.down.bias"])
     assert not bias_state or bias_state["step"] == 1
@@ -305,9 +306,12 @@ def test_a_weight_that_is_needed_again_is_right_or_an_error(backend):
     def attached(x, weight):
         return (x @ weight.T).sum(-1, keepdim=True)
 
+    def unsaved(x, weight):
+        return weight.sum()
+
     assert_as_without(backend, model=lambda: Borrower(attached))
     with pytest.raises(pw.PolicyError, match="use_reentrant=False"):
-        train(*wrapped("bf16_lean", backend, Borrower(attached, reentrant=True)))
+        train(*wrapped("bf16_lean", backend, Borrower(unsaved, reentrant=True)))
     with pytest.raises(RuntimeError, match="update_in_backward changes"):
         train(*wrapped("bf16_lean", backend, Borrower(lambda x, weight: attached(x, weight.detach()))))
 
