@@ -198,10 +198,9 @@ class Fsdp1(ShardedBackend):
     def _show_gradients(self, bucket: Bucket, flat: Tensor | None) -> None:
         super()._show_gradients(bucket, flat)
         if bucket in self._wrapper_of:  # FSDP1 would copy views of any other tensor into a new one
-            handle = self._wrapper_of[bucket]._handle
-            _drop_gradient(handle.flat_param)
-            handle.flat_param.grad = flat
-            handle._reset_is_grad_none()
+            flat_param = self._wrapper_of[bucket]._handle.flat_param
+            _drop_gradient(flat_param)
+            flat_param.grad, flat_param._is_grad_none_mask = flat, [False] * len(flat_param._params)
 
     # FSDP1 reduces a flat tensor from a hook on the autograd node that writes its gradient, and adds that hook
     # only if there is none yet. Under mixed precision each forward has a node of its own, so a backward that

@@ -126,3 +126,13 @@ def test_what_shards_cannot_do_is_refused_at_the_start(backend, tmp_path):
     assert_identical(module.state_dict(), pw.full_state_dict(module))
     with pytest.raises(pw.PolicyError, match=r"Rank 0 has \[2\] prediction batches and rank 1 has \[1\]"):
         trainer.predict(module, torch.utils.data.DataLoader(torch.ones(9, 4), batch_size=4))
+
+
+@on_ranks("single")
+def test_policies_that_lightning_cannot_honour_are_refused(backend, tmp_path):
+    for policy, field in (
+        ("bf16_lean", "update_in_backward"),
+        (pw.Policy(reproducible=True), "reproducible"),
+    ):
+        with pytest.raises(pw.PolicyError, match=f"cannot honour {field}"):
+            helpers().trainer(tmp_path, policy, backend)

@@ -308,3 +308,19 @@ def test_what_cannot_be_honoured_is_refused(backend, tmp_path):
             pw.PolicyError, match=f"transformers {version}, whose Trainer has no _load_best_model"
         ):
             wrap()
+
+
+@on_ranks(*GROUPS)
+def test_updates_in_backward_give_the_same_run(backend, tmp_path):
+    options = {"max_grad_norm": 1.0, "activation_checkpointing": True}
+    for each in backends(backend):
+        (early, history), (late, expected) = (
+            run("sft", tmp_path, pw.load_policy("bf16_lean", update_in_backward=on), each, **options)
+            for on in (True, False)
+        )
+        assert history == pytest.approx(expected, rel=1e-6)
+        assert_identical(pw.full_state_dict(early.model), pw.full_state_dict(late.model))
+    with pytest.raises(pw.PolicyError, match="Remove max_grad_norm"):
+        run("plain", tmp_path, "bf16_lean", each, max_grad_norm=0.5)
+    with pytest.raises(pw.PolicyError, match="cannot honour reproducible"):
+        run("plain", tmp_path, pw.Policy(reproducible=True), each)
