@@ -11,6 +11,7 @@ defaults:
 
 nproc: 1              # ranks to start on this machine; under torchrun, leave it alone
 replicas: 1           # hybrid sharding: copies of the model, each sharded over its share of the ranks
+timeout_minutes: 180  # how long a rank waits for the others, as while one of them downloads the model
 
 batch_size: 4         # rows per rank and micro-batch
 grad_accum: 1         # micro-batches per step
@@ -25,7 +26,7 @@ warmup: 0.1           # below 1, a share of the run; otherwise steps
 seed: 0
 
 activations: keep     # keep | selective | recompute | offload
-compile: false        # torch.compile each repeated block
+compile: auto         # torch.compile each repeated block: true | false | auto, which compiles under float8
 
 eval_every: null      # steps; held-out loss is always measured before and after
 sample_tokens: 48     # length of the sample generated at the end; 0 for none

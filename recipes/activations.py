@@ -12,16 +12,12 @@ from recipes.errors import RecipeError, explained
 
 # By the start of their names, because each device has attention kernels of its own. Not bmm: eager
 # attention's scores come from it, and they grow with the square of the length.
-_COSTLY = ("aten.mm.", "aten.addmm.", "aten._scaled_mm", "aten._grouped_mm", "aten._scaled_dot_product")
+COSTLY = ("aten.mm.", "aten.addmm.", "aten._scaled_mm", "aten._grouped_mm", "aten._scaled_dot_product")
 
 
-def checkpoint_blocks(model: Any, activations: str, device: torch.device) -> None:
+def checkpoint_blocks(model: Any, activations: str) -> None:
     if activations == "keep":
         return
-    if activations == "offload" and device.type == "cpu":
-        raise RecipeError(
-            "activations is 'offload', but on a CPU they are on the host already. Use recompute."
-        )
     options: dict[str, Any] = {"use_reentrant": False}
     if activations == "selective":
         options["context_fn"] = _selective_contexts
@@ -35,7 +31,7 @@ def _selective_contexts() -> Any:
 
     def choose(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         name = str(operation)
-        if name.startswith(_COSTLY):
+        if name.startswith(COSTLY):
             kept.update(tensor.untyped_storage() for tensor in tensors_in(context.op_output))
             return CheckpointPolicy.MUST_SAVE
         # torch's own check misses a write to a linear layer's output, and the gradients come out wrong.

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from precisionwrap.policy import BackendConfig, Policy, as_plain, fields
 from precisionwrap.policy.sources import load_backend, load_policy
@@ -129,7 +130,7 @@ class Config:
     warmup: float
     seed: int
     activations: str
-    compile: bool
+    compile: bool | Literal["auto"]
     eval_every: int | None
     sample_tokens: int
     output_dir: Path
@@ -137,6 +138,7 @@ class Config:
     keep_checkpoints: int | None
     resume: bool | Path
     dry_run: bool
+    timeout_minutes: float | None = None  # it has a default, so that a config file need not list it
 
     def __post_init__(self) -> None:
         for name, least in _WHOLE_NUMBERS.items():
@@ -144,15 +146,13 @@ class Config:
         for name in ("max_steps", "eval_every", "save_every", "keep_checkpoints"):
             if getattr(self, name) is not None:
                 fields.integer(name, getattr(self, name), 0 if name.endswith("every") else 1)
-        for name in ("pack", "compile", "dry_run"):
+        for name in ("pack", "dry_run"):
             fields.flag(name, getattr(self, name))
         fields.choice("schedule", self.schedule, ("cosine", "linear", "constant"))
         fields.choice("activations", self.activations, ("keep", "selective", "recompute", "offload"))
-        if self.compile and self.activations != "keep":
-            raise RecipeError(
-                f"compile is true and activations is {self.activations!r}, but torch.compile cannot trace these "
-                "checkpointed blocks, and would run them eagerly. Use compile=false or activations=keep."
-            )
+        self._check_compile()
+        if self.timeout_minutes is not None:
+            _check_timeout(self.timeout_minutes)
         if _at_least_zero("warmup", self.warmup) > 1 and not isinstance(self.warmup, int):
             raise RecipeError(f"warmup is {self.warmup!r}. Use a share of the run below 1, or whole steps.")
         if self.epochs is not None:
@@ -172,6 +172,26 @@ class Config:
         if not isinstance(self.resume, bool):
             fields.assign(self, resume=Path(path) if (path := _path("resume", self.resume)) else False)
 
+    def _check_compile(self) -> None:
+        if self.compile != "auto" and not isinstance(self.compile, bool):
+            raise RecipeError(f"compile is {self.compile!r}. Use true, false or auto.")
+        if self.compile is True and self.policy.reproducible:
+            raise RecipeError(
+                "compile is true and policy.reproducible too, but a compiled block's rounding depends on the "
+                "shapes that its rank has met before. Use compile=false."
+            )
+
+    @property
+    def compiles(self) -> bool:
+        """Eager float8 spends more on scaling and casting than its products save."""
+        if self.compile == "auto":
+            return self.policy.float8 is not None and not self.policy.reproducible
+        return self.compile
+
+    @property
+    def timeout(self) -> timedelta | None:
+        return None if self.timeout_minutes is None else timedelta(minutes=self.timeout_minutes)
+
     @property
     def global_batch(self) -> int:
         return self.batch_size * self.grad_accum * self.nproc
@@ -189,6 +209,7 @@ class Config:
         return values
 
 
+_LONGEST_TIMEOUT = 7 * 24 * 60
 _WHOLE_NUMBERS = {
     "replicas": 1,
     "batch_size": 1,
@@ -242,6 +263,11 @@ def _encoding(value: object) -> str | None:
             f"dataset.encoding is {value!r}. Use a name that Python knows, such as cp1250 or shift_jis."
         ) from None
     return str(value)
+
+
+def _check_timeout(minutes: object) -> None:
+    if fields.positive("timeout_minutes", minutes) > _LONGEST_TIMEOUT:
+        raise RecipeError(f"timeout_minutes is {minutes!r}. Use at most {_LONGEST_TIMEOUT}, which is a week.")
 
 
 def _at_least_zero(field: str, value: object) -> float:

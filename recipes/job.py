@@ -39,7 +39,7 @@ Recipe = Callable[[Job], None]
 
 def run_job(recipe: Recipe, config: Config) -> None:
     """Be one rank of a job. What is cheap to check is checked before the recipe loads a model."""
-    world = connect()
+    world = connect(timeout=config.timeout)
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequests())
         stack.enter_context(_one_voice(world))

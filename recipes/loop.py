@@ -154,13 +154,10 @@ class Loop:
 
     def _probe(self) -> None:
         self.model.eval()
-        with torch.compiler.set_stance("force_eager"):  # these shapes never come again
-            if not self.loss.calibrate(self.model, self.collate):
-                self.job.log.say(
-                    "This model's head or loss is not a plain one, so its logits are held whole."
-                )
-            if self.job.config.pack:
-                require_isolation(self.model, self.collate)
+        if not self.loss.calibrate(self.model, self.collate):
+            self.job.log.say("This model's head or loss is not a plain one, so its logits are held whole.")
+        if self.job.config.pack:
+            require_isolation(self.model, self.collate)
         self.model.train()
 
     def _warn_if_not_learning(self, metrics: dict[str, Any]) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from precisionwrap.errors import PolicyError, some
+from precisionwrap.errors import PolicyError, some, warn
 from precisionwrap.shards.files import Stored, find_stored
 from recipes.activations import checkpoint_blocks
-from recipes.config import ModelConfig
+from recipes.compiled import compile_blocks
+from recipes.config import Config, ModelConfig
 from recipes.errors import RecipeError, explained
 from recipes.hub import fetching, processor_files, require_reachable, weight_folder
 from recipes.job import Job
@@ -31,9 +32,11 @@ def load_model(job: Job) -> tuple[Any, Path | None]:
         )
         _check_fit(job, model)
         add_stop_tokens(model.generation_config, job.data.stop_ids)
-        checkpoint_blocks(model, config.activations, job.world.device)
-        if config.compile:
-            _compile_blocks(model)
+        _check_offload(config.activations, job.world.device)
+        if blocks := _blocks_to_compile(config, model):
+            compile_blocks(blocks, config.activations)
+        else:
+            checkpoint_blocks(model, config.activations)
     return model, weights
 
 
@@ -148,12 +151,21 @@ def position_limit(model: Any) -> int:
     return limit if limit and limit > 0 else 2**31
 
 
-def _compile_blocks(model: Any) -> None:
-    """Block by block: one graph serves them all, and communication stays outside it."""
+def _check_offload(activations: str, device: torch.device) -> None:
+    if activations == "offload" and device.type == "cpu":
+        raise RecipeError(
+            "activations is 'offload', but on a CPU they are on the host already. Use recompute."
+        )
+
+
+def _blocks_to_compile(config: Config, model: Any) -> list[nn.Module]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
+    if not config.compiles:
+        return []
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not blocks:
+    if not blocks and config.compile is True:
         raise RecipeError(f"compile is true, but {type(model).__name__} marks no blocks. Leave it out.")
-    for block in blocks:
-        block.forward = torch.compile(block.forward)
+    if not blocks:
+        warn(f"{type(model).__name__} marks no blocks to compile, so float8 runs eagerly, which is slow.")
+    return blocks

@@ -153,6 +153,13 @@ def takes_grad_scale(optimizer: torch.optim.Optimizer) -> bool:
     return fused and getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
+def graph_break_errors() -> tuple[type[Exception], ...]:
+    """What `torch.compile(fullgraph=True)` raises for code that does not trace as one graph."""
+    from torch._dynamo import exc
+
+    return exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError
+
+
 def compile_is_disabled() -> bool:
     """Whether the user has asked for eager code, by `TORCH_COMPILE_DISABLE` or `torch.compiler.set_stance`."""
     import torch._dynamo

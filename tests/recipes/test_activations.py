@@ -54,9 +54,3 @@ def test_selective_refuses_a_model_that_overwrites_what_it_keeps(tmp_path, base)
     model = save_model(tmp_path / "olmo", "olmo", clip_qkv=0.1)  # it clamps its queries in place
     done = run(tmp_path / "run", f"{base} {ONE_STEP} model.name={model} activations=selective")
     assert "aten.clamp_" in done.error and "Use activations=recompute" in done.error
-
-
-@pytest.mark.parametrize("activations", ["selective", "recompute", "offload"])
-def test_compile_is_refused_where_it_would_do_nothing(tmp_path, base, activations):
-    done = run(tmp_path, f"{base} {ONE_STEP} compile=true activations={activations}")
-    assert "Use compile=false or activations=keep" in done.error

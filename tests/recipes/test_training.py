@@ -28,19 +28,6 @@ def test_training_follows_plain_torch(tmp_path, base, expected, layout):
     assert_follows(run(tmp_path, f"{base} {PLAIN} {layout}"), expected)
 
 
-def test_compiled_blocks_share_their_graphs(tmp_path, base, expected):
-    graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph.forward
-
-    torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=backend):
-        assert_follows(run(tmp_path, f"{base} {PLAIN} compile=true dataset.held_out=5"), expected)
-    assert 1 <= len(graphs) <= 4  # a first and a dynamic shape, in training and in evaluation
-
-
 def test_a_run_leaves_its_config_metrics_and_a_model(tmp_path, data):
     done = run(tmp_path, f"model=tiny dataset.path={data} optimizer.lr=3e-3 max_steps=6 eval_every=3")
     assert done.summary["held_out_loss_after"] < done.summary["held_out_loss_before"] - 0.5

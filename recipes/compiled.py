@@ -1,0 +1,90 @@
+"""`compile`: block by block, so that one graph serves them all and communication stays outside it."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.compiler.config
+from torch import nn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    noop_context_fn,
+)
+
+from precisionwrap.base import torch_private
+from precisionwrap.errors import warn
+from recipes.activations import COSTLY
+from recipes.errors import brief
+
+Forward = Callable[..., Any]
+
+# Past torch's limit of 8, blocks would run eagerly. A mask or none, one row or several, a first and a later
+# width, and each kind of block all multiply the count.
+MOST_GRAPHS = 64
+
+
+def compile_blocks(blocks: list[nn.Module], activations: str) -> None:
+    """This checkpoints the blocks too: where transformers puts its checkpoint depends on its version."""
+    torch.compiler.config.recompile_limit = max(MOST_GRAPHS, torch.compiler.config.recompile_limit)
+    runner = _BlockRunner(activations)
+    for block in blocks:
+        own = block.forward
+        block.forward = functools.update_wrapper(functools.partial(runner, own, torch.compile(own)), own)
+
+
+class _BlockRunner:
+    """Runs the forward of each of a model's blocks.
+
+    A checkpoint inside the graph is best: the compiler recomputes only what backward needs. But the block
+    must then trace without a break. A checkpoint around compiled code takes any block, and recomputes it all.
+    """
+
+    def __init__(self, activations: str) -> None:
+        self._activations = activations
+        # Offloading a graph's saved tensors would send the weights to the host too.
+        self._inside_graph = activations in ("selective", "recompute")
+        self._contexts = _selective_contexts if activations == "selective" else noop_context_fn
+        self._checkpointed = torch.compile(_checkpointed, fullgraph=True)
+
+    def __call__(self, eager: Forward, compiled: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():  # evaluation and sampling are too short to repay graphs of their own
+            return eager(*args, **kwargs)
+        if self._activations == "keep":
+            return compiled(*args, **kwargs)
+        if self._inside_graph:
+            try:
+                return self._checkpointed(eager, self._contexts, args, kwargs)
+            except torch_private.graph_break_errors() as error:  # raised while tracing, before anything has run
+                self._inside_graph = False
+                warn(
+                    "This model's blocks do not trace whole, so they are compiled in pieces, and backward "
+                    f"computes all of each again. The cause: {brief(error)}"
+                )
+        with _on_host() if self._activations == "offload" else contextlib.nullcontext():
+            return _checkpointed(compiled, noop_context_fn, args, kwargs)
+
+
+def _checkpointed(forward: Forward, contexts: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def block(*inputs: Any) -> Any:
+        return forward(*inputs, **kwargs)
+
+    return checkpoint(block, *args, use_reentrant=False, context_fn=contexts)
+
+
+def _on_host() -> torch.autograd.graph.save_on_cpu:
+    device = torch.accelerator.current_accelerator() or torch.device("cpu")
+    return torch.autograd.graph.save_on_cpu(pin_memory=True, device_type=device.type)
+
+
+def _selective_contexts() -> Any:
+    """Unlike eager code, a graph overwrites nothing, so a kept product needs no guard."""
+
+    def choose(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        is_costly = str(operation).startswith(COSTLY)
+        return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(choose)

@@ -1,0 +1,78 @@
+"""Compiled blocks. Inductor is slow, so scripts/sweep_compile.py runs it on the other settings and backends."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from tests.recipes import reference
+from tests.recipes.reference import PLAIN, STEPS, assert_follows
+from tests.recipes.runs import run
+
+ONE_STEP = "max_steps=1 sample_tokens=0 dataset.held_out=0"
+
+
+@pytest.fixture(scope="module")
+def expected(pretrained):
+    return reference.train(pretrained, STEPS)
+
+
+@contextlib.contextmanager
+def traced():
+    """The graphs that are traced. They then run as they are."""
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=backend):
+        yield graphs
+
+
+def has_checkpoint(graph):
+    return "tag_activation_checkpoint" in graph.code
+
+
+@pytest.mark.parametrize("activations", ["keep", "offload"])
+def test_blocks_share_their_graphs(tmp_path, base, expected, activations):
+    with traced() as graphs, mock.patch("recipes.models._check_offload"):
+        assert_follows(run(tmp_path, f"{base} {PLAIN} compile=true activations={activations}"), expected)
+    assert 1 <= len(graphs) <= 2  # a first and a dynamic shape
+
+
+def test_selective_recomputation_through_inductor(tmp_path, base, expected):
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    done = run(tmp_path, f"{base} {PLAIN} {ONE_STEP} dataset.held_out=5 compile=true activations=selective")
+    assert done.column("grad_norm") == pytest.approx(expected[1][:1], abs=1e-4)
+    assert counters["aot_autograd"]["ok"] == 1 and "do not trace whole" not in done.output
+
+
+def test_a_block_with_a_graph_break_is_still_compiled_and_recomputed(tmp_path, base, expected):
+    own, calls = LlamaMLP.forward, []
+
+    @torch.compiler.disable
+    def forward(self, hidden):
+        calls.append(torch.is_grad_enabled())
+        return own(self, hidden)
+
+    with traced() as graphs, mock.patch.object(LlamaMLP, "forward", forward):
+        done = run(tmp_path, f"{base} {PLAIN} {ONE_STEP} dataset.held_out=5 compile=true activations=selective")
+    assert done.column("grad_norm") == pytest.approx(expected[1][:1], abs=1e-4)
+    assert graphs and sum(calls) == 2 * 2 and "do not trace whole" in done.output
+
+
+def test_float8_is_compiled_unless_that_is_turned_off(tmp_path, base):
+    float8 = f"{base} {ONE_STEP} policy=fp8 policy.float8.emulate=true activations=recompute"
+    with traced() as graphs:
+        assert run(tmp_path / "eager", f"{float8} compile=false").error is None
+        assert run(tmp_path / "bf16", f"{base} {ONE_STEP}").error is None
+        assert not graphs
+        assert run(tmp_path / "compiled", float8).error is None
+    assert [has_checkpoint(graph) for graph in graphs] == [True]
