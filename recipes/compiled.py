@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
-    create_selective_checkpoint_contexts,
-    noop_context_fn,
+    create_selective_checkpoint_contexts
 )
 
 from precisionwrap.base import torch_private
@@ -30,6 +29,8 @@ MOST_GRAPHS = 64
 def compile_blocks(blocks: list[nn.Module], activations: str) -> None:
     """This checkpoints the blocks too: where transformers puts its checkpoint depends on its version."""
     torch.compiler.config.recompile_limit = max(MOST_GRAPHS, torch.compiler.config.recompile_limit)
+    # The `kernels` package sets and resets a variable around attention, and routers' logits are put on a list.
+    torch_private.allow_side_effects_in_compiled_checkpoints()
     runner = _BlockRunner(activations)
     for block in blocks:
         own = block.forward
@@ -47,7 +48,6 @@ class _BlockRunner:
         self._activations = activations
         # Offloading a graph's saved tensors would send the weights to the host too.
         self._inside_graph = activations in ("selective", "recompute")
-        self._contexts = _selective_contexts if activations == "selective" else noop_context_fn
         self._checkpointed = torch.compile(_checkpointed, fullgraph=True)
 
     def __call__(self, eager: Forward, compiled: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,22 +57,25 @@ class _BlockRunner:
             return compiled(*args, **kwargs)
         if self._inside_graph:
             try:
-                return self._checkpointed(eager, self._contexts, args, kwargs)
-            except torch_private.graph_break_errors() as error:  # raised while tracing, before anything has run
+                return self._checkpointed(eager, args, kwargs, selective=self._activations == "selective")
+            except torch_private.graph_break_errors() as error:
+                # It was raised while tracing, so nothing has run yet.
                 self._inside_graph = False
                 warn(
                     "This model's blocks do not trace whole, so they are compiled in pieces, and backward "
                     f"computes all of each again. The cause: {brief(error)}"
                 )
         with _on_host() if self._activations == "offload" else contextlib.nullcontext():
-            return _checkpointed(compiled, noop_context_fn, args, kwargs)
+            return _checkpointed(compiled, args, kwargs, selective=False)
 
 
-def _checkpointed(forward: Forward, contexts: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _checkpointed(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any], selective: bool) -> Any:
     def block(*inputs: Any) -> Any:
         return forward(*inputs, **kwargs)
 
-    return checkpoint(block, *args, use_reentrant=False, context_fn=contexts)
+    if selective:
+        return checkpoint(block, *args, use_reentrant=False, context_fn=_selective_contexts)
+    return checkpoint(block, *args, use_reentrant=False)
 
 
 def _on_host() -> torch.autograd.graph.save_on_cpu:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, some, warn
 from precisionwrap.shards.files import Stored, find_stored
 from recipes.activations import checkpoint_blocks
@@ -161,7 +162,7 @@ def _check_offload(activations: str, device: torch.device) -> None:
 def _blocks_to_compile(config: Config, model: Any) -> list[nn.Module]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    if not config.compiles:
+    if not config.compiles or torch_private.compile_is_disabled():
         return []
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not blocks and config.compile is True:

@@ -160,6 +160,13 @@ def graph_break_errors() -> tuple[type[Exception], ...]:
     return exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError
 
 
+def allow_side_effects_in_compiled_checkpoints() -> None:
+    """They then happen in forward alone. Otherwise each one is a graph break."""
+    import torch._dynamo
+
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
 def compile_is_disabled() -> bool:
     """Whether the user has asked for eager code, by `TORCH_COMPILE_DISABLE` or `torch.compiler.set_stance`."""
     import torch._dynamo

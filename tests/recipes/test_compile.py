@@ -1,6 +1,7 @@
 """Compiled blocks. Inductor is slow, so scripts/sweep_compile.py runs it on the other settings and backends."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
@@ -29,7 +30,8 @@ def traced():
         return graph.forward
 
     torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=backend):
+    # Not a stance with `force_backend`, which would turn `fullgraph` off.
+    with mock.patch("torch.compile", functools.partial(torch.compile, backend=backend)):
         yield graphs
 
 
@@ -63,7 +65,9 @@ def test_a_block_with_a_graph_break_is_still_compiled_and_recomputed(tmp_path, b
         return own(self, hidden)
 
     with traced() as graphs, mock.patch.object(LlamaMLP, "forward", forward):
-        done = run(tmp_path, f"{base} {PLAIN} {ONE_STEP} dataset.held_out=5 compile=true activations=selective")
+        done = run(
+            tmp_path, f"{base} {PLAIN} {ONE_STEP} dataset.held_out=5 compile=true activations=selective"
+        )
     assert done.column("grad_norm") == pytest.approx(expected[1][:1], abs=1e-4)
     assert graphs and sum(calls) == 2 * 2 and "do not trace whole" in done.output
 
