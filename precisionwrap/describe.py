@@ -84,7 +84,7 @@ def _render(
 def _columns(tensor: TensorPlan, policy: Policy, sharded: bool) -> tuple[str, ...]:
     kind = "buffers" if tensor.is_buffer else "trainable" if tensor.trainable else "frozen"
     stored = f"{dtype_name(tensor.storage)} + 8 bits" if tensor.hidden_bits else dtype_name(tensor.storage)
-    notes = [tensor.kept] if tensor.kept else []
+    notes = [reason for reason in (tensor.kept, tensor.fp32_output) if reason]
     if tensor.quantised:
         notes.append("quantised")
     if tensor.dithered:

@@ -8,11 +8,7 @@ from typing import Any
 import torch
 import torch.compiler.config
 from torch import nn
-from torch.utils.checkpoint import (
-    CheckpointPolicy,
-    checkpoint,
-    create_selective_checkpoint_contexts
-)
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from precisionwrap.base import torch_private
 from precisionwrap.errors import warn
@@ -79,8 +75,8 @@ def _checkpointed(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _on_host() -> torch.autograd.graph.save_on_cpu:
-    device = torch.accelerator.current_accelerator() or torch.device("cpu")
-    return torch.autograd.graph.save_on_cpu(pin_memory=True, device_type=device.type)
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    return torch.autograd.graph.save_on_cpu(pin_memory=device.type != "cpu", device_type=device.type)
 
 
 def _selective_contexts() -> Any:

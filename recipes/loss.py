@@ -11,15 +11,17 @@ what the model does, and one that does anything else keeps its plain loss.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from precisionwrap.runtime.runtime import runtime_of
 from recipes.cross_entropy import Squash, cross_entropy
 from recipes.data.batches import Batch, Collator
 from recipes.data.tokens import Tokens
@@ -39,6 +41,7 @@ class ChunkedLoss:
         self.squash: Squash | None = None  # None is the plain loss
         self._needs_mask = True
         self._shifts_labels = True
+        self._head_is_kept = self._head_is_unrounded = False
         self._head = model.get_output_embeddings()
         self._own_loss_function = model.loss_function
         # These are set only during our own forwards, so that generation finds the model as it was.
@@ -46,7 +49,6 @@ class ChunkedLoss:
         self._loss_stand_in: StandIn | None = None
         self._is_packed = False
         if type(self._head) is nn.Linear:
-            self._head.forward = self._head_forward  # type: ignore[method-assign, assignment]
             model.loss_function = self._loss_function
         model.get_decoder().register_forward_pre_hook(self._hide_mask_if_packed, with_kwargs=True)
 
@@ -59,7 +61,9 @@ class ChunkedLoss:
 
         def head(hidden: Tensor) -> Tensor:
             hidden = hidden.flatten(0, -2).index_select(0, batch.predictors)
-            losses = cross_entropy(hidden, self._head.weight, self._head.bias, batch.targets, squash)
+            weight, bias = self._head.weight, self._head.bias
+            with torch.autocast(hidden.device.type, enabled=False) if self._head_is_kept else nullcontext():
+                losses = cross_entropy(hidden, weight, bias, batch.targets, squash, self._head_is_unrounded)
             # Shaped as logits are, since the model may go on to scale or slice it.
             means.append(losses.mean().view(1, 1, 1))
             return means[0]
@@ -76,6 +80,11 @@ class ChunkedLoss:
         self._needs_mask = _padding_matters(model, collate)
         self._shifts_labels = _shifts_labels(model, collate)
         if type(self._head) is nn.Linear:
+            plan = runtime_of(model).plan
+            self._head_is_kept = self._head in plan.kept
+            self._head_is_unrounded = self._head in plan.fp32_outputs
+            # Only now, since wrapping may give the head a forward of the policy's own.
+            vars(self._head)["forward"] = functools.partial(self._head_forward, self._head.forward)
             self.squash = self._find_squash(model, collate([[_tokens(0, 1)]]))
         return self.squash is not None
 
@@ -139,10 +148,10 @@ class ChunkedLoss:
         finally:
             self._head_stand_in = self._loss_stand_in = None
 
-    def _head_forward(self, hidden: Tensor) -> Tensor:
+    def _head_forward(self, own_forward: StandIn, hidden: Tensor) -> Tensor:
         if self._head_stand_in is not None:
             return self._head_stand_in(hidden)
-        return nn.Linear.forward(self._head, hidden)
+        return own_forward(hidden)
 
     def _loss_function(self, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self._loss_stand_in is not None:

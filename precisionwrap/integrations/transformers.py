@@ -57,7 +57,7 @@ def put_under_policy(
         _agree_on_clipping(choice.policy, trainer.args.max_grad_norm)
         way_out = "Give the mesh every rank, and on CPUs set use_cpu=True."
         handover.require_same_ranks(world, trainer.args.device, trainer.accelerator.num_processes, way_out)
-        trl.refuse_unsupported(trainer, choice.backend)
+        trl.refuse_unsupported(trainer, choice.policy, choice.backend)
 
     # PolicyTrainer goes between the user's class and Trainer, so what a subclass overrides still comes first.
     own = type(trainer)
@@ -157,6 +157,7 @@ class PolicyTrainer(Trainer):
         with handover.following_parameters(model, [] if self.optimizer is None else [self.optimizer]):
             handover.wrap_in_place(model, policy, choice.backend, mesh=choice.mesh)
         trl.wrap_reference(self, policy, choice.backend, choice.mesh)
+        trl.honour_fp32_heads(self)
         if runtime_of(model).backend.is_sharded:
             for name in _NEEDS_WHOLE_WEIGHTS:
                 if hasattr(model, name):

@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.backends import backend_class
 from precisionwrap.errors import PolicyError
+from precisionwrap.integrations import fused_heads
 from precisionwrap.integrations.accelerate import remove_autocast
 from precisionwrap.integrations.handover import require_version
 from precisionwrap.policy import BackendConfig, Policy, as_plain
@@ -17,8 +18,13 @@ SUPPORTED = ">=1.20,<2"
 _REFERENCE_COLUMN = re.compile(r"ref(erence)?_(\w+_)?logps")
 
 
-def refuse_unsupported(trainer: Any, backend: BackendConfig) -> None:
-    if not any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
+def _is_trls(trainer: Any) -> bool:
+    return any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__)
+
+
+def refuse_unsupported(trainer: Any, policy: Policy, backend: BackendConfig) -> None:
+    fused_heads.refuse_unhonoured(trainer, policy)
+    if not _is_trls(trainer):
         return
     require_version(
         "trl", SUPPORTED, type(trainer), ["_precompute_ref_logps"] if precomputes(trainer) else []
@@ -39,6 +45,13 @@ def wrap_reference(trainer: Any, policy: Policy, backend: BackendConfig, mesh: D
         trainer.ref_model = reference = remove_autocast(trainer.ref_model)
         if not is_wrapped(reference):
             wrap_model(reference.requires_grad_(False), policy, backend, mesh=mesh)
+
+
+def honour_fp32_heads(trainer: Any) -> None:
+    if _is_trls(trainer):
+        for model in (trainer.model, getattr(trainer, "ref_model", None)):
+            if model is not None:
+                fused_heads.widen_trl_kernel(model)
 
 
 def precomputes(trainer: Any) -> bool:

@@ -6,12 +6,13 @@ from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError
 from precisionwrap.libraries import transformers
 from precisionwrap.plan.exclusions import find_exclusions
+from precisionwrap.plan.outputs import find_outputs
 from precisionwrap.policy import Policy
 
 
 def choose_linears(model: nn.Module, policy: Policy) -> tuple[set[nn.Module], list[str]]:
     """The layers to convert, and lines for `describe` on what was converted and skipped."""
-    kept = find_exclusions(model, policy).modules
+    kept, outputs = find_exclusions(model, policy).modules, find_outputs(model, policy)
     linears = {module: name for name, module in modules.named_modules(model) if isinstance(module, nn.Linear)}
     head = transformers.output_head(model) or next(reversed(linears), None)
     chosen: set[nn.Module] = set()
@@ -19,6 +20,8 @@ def choose_linears(model: nn.Module, policy: Policy) -> tuple[set[nn.Module], li
     for linear, name in linears.items():
         if linear in kept:
             reason = "kept in fp32"
+        elif linear in outputs:
+            reason = "in keep_fp32.outputs"
         elif linear in head.modules():  # type: ignore[union-attr]
             reason = "the output head"
         elif type(linear) is not nn.Linear or not modules.is_leaf(linear):

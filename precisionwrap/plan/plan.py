@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from precisionwrap.base import modules, torch_private
 from precisionwrap.errors import PolicyError
 from precisionwrap.plan.exclusions import Exclusions, find_exclusions, is_norm
+from precisionwrap.plan.outputs import find_outputs
+from precisionwrap.plan.quantised import is_opaque, is_quantised
 from precisionwrap.plan.units import find_units
 from precisionwrap.policy import BackendConfig, Policy
 
@@ -37,6 +39,7 @@ class TensorPlan:
     quantised: bool = False
     opaque: bool = False  # a quantised tensor subclass, whose memory layout is its own
     kept: str | None = None  # why it stays in fp32
+    fp32_output: str | None = None  # why a linear layer that holds it returns fp32
     from_file: bool = False  # its value is read after sharding, so until then its memory holds nothing
     whole: str | None = None  # why a sharded backend leaves it whole on every rank
 
@@ -101,6 +104,7 @@ class Plan:
     units: list[Unit]  # inner before outer; the root is last
     kept: dict[nn.Module, Returns]  # the outermost kept modules, and the dtype that each returns
     casts_inputs: dict[nn.Module, str]  # each leaf, and the weight whose dtype its inputs take
+    fp32_outputs: list[nn.Module]  # linear layers that return their product unrounded
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -119,6 +123,11 @@ def make_plan(
         original_dtype = in_files.get(next(iter(slots)), param.dtype)
         params.append(_plan_param(param, slots, original_dtype, policy, kept.params.get(id(param))))
     buffers = [_plan_buffer(buffer, slots, policy) for buffer, slots in modules.held(model, buffers=True)]
+    # A kept layer returns fp32 as it is.
+    outputs = {m: reason for m, reason in find_outputs(model, policy).items() if m not in kept.modules}
+    reasons = {inner: reason for layer, reason in outputs.items() for inner in layer.modules()}
+    for tensor in params:
+        tensor.fp32_output = next((reasons[m] for m, _ in tensor.slots.values() if m in reasons), None)
 
     units = []
     for module, name in {**find_units(model, config, kept), model: ""}.items():
@@ -138,7 +147,7 @@ def make_plan(
 
     outermost: dict[nn.Module, Returns] = {}
     _find_outermost(model, kept, outermost)
-    return Plan(params, buffers, units, outermost, _leaves_to_cast(model, policy, kept))
+    return Plan(params, buffers, units, outermost, _leaves_to_cast(model, policy, kept), list(outputs))
 
 
 def narrow_to_one_dtype(unit: Unit) -> None:
@@ -160,7 +169,7 @@ def _plan_param(
     policy: Policy,
     kept: str | None,
 ) -> TensorPlan:
-    if _is_quantised(param):
+    if is_quantised(param):
         if param.requires_grad:
             raise PolicyError(
                 f"{next(iter(slots))} is trainable, but a {type(param).__name__} of {param.dtype}, which no "
@@ -173,7 +182,7 @@ def _plan_param(
             param.dtype,
             param.dtype,
             quantised=True,
-            opaque=_is_opaque(param),
+            opaque=is_opaque(param),
         )
     if kept:
         storage = compute = state_dtype = torch.float32
@@ -199,17 +208,8 @@ def _plan_param(
 
 
 def _plan_buffer(buffer: Tensor, slots: dict[str, modules.Slot], policy: Policy) -> TensorPlan:
-    dtype = buffer.dtype if _is_quantised(buffer) else policy.buffer_dtype
+    dtype = buffer.dtype if is_quantised(buffer) else policy.buffer_dtype
     return TensorPlan(slots, buffer.shape, buffer.dtype, dtype, dtype, is_buffer=True)
-
-
-def _is_quantised(tensor: Tensor) -> bool:
-    return not tensor.is_floating_point() or tensor.dtype.itemsize == 1 or _is_opaque(tensor)
-
-
-def _is_opaque(tensor: Tensor) -> bool:
-    # A subclass that only tags its parameter is plain. One that keeps its data in other tensors is not.
-    return hasattr(tensor, "__tensor_flatten__")
 
 
 def _why_whole(tensor: TensorPlan, unit: Unit) -> str | None:
@@ -241,7 +241,7 @@ def _leaves_to_cast(model: nn.Module, policy: Policy, kept: Exclusions) -> dict[
         if module not in kept.modules and (
             modules.is_leaf(module) or isinstance(module, nn.MultiheadAttention)
         ):
-            own = [name for name, param in module.named_parameters() if not _is_quantised(param)]
+            own = [name for name, param in module.named_parameters() if not is_quantised(param)]
             if own and modules.is_callable(module):
                 leaves[module] = own[0]
     return leaves

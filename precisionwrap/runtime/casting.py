@@ -1,4 +1,4 @@
-"""Casts at module boundaries: inputs of leaves, and entry to and exit from kept modules."""
+"""Casts at module boundaries: inputs of leaves, entry to and exit from kept modules, and fp32 outputs."""
 
 import functools
 import traceback
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from precisionwrap.base import modules
 from precisionwrap.base.nested import Arguments, map_arguments, map_tensors, map_through_tuples, tensors_in
+from precisionwrap.numerics import products
 from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import Policy
 from precisionwrap.policy.fields import dtype_name
@@ -36,6 +37,11 @@ def install_casts(plan: Plan, policy: Policy, device: torch.device) -> None:
             _autocast_device=device.type if policy.autocast else None,
         )
         _wrap_forward(module)
+    for linear in plan.fp32_outputs:
+        for dtype in (torch.bfloat16, torch.float16):
+            products.has_kernel(device, dtype)
+        vars(linear)["forward"] = MethodType(_unrounded_forward, linear)
+        vars(linear)["__getstate__"] = functools.partial(_plain_state, linear)
     for unit in plan.units[:-1]:
         unit.module.register_forward_pre_hook(_alias_inputs, with_kwargs=True)
 
@@ -62,6 +68,17 @@ def _picklable_state(module: nn.Module) -> dict[str, Any]:
     del state["__getstate__"]
     if getattr(state["forward"], "__func__", None) is _kept_forward:
         state["forward"] = functools.partial(_kept_forward, module)
+    return state
+
+
+def _unrounded_forward(linear: nn.Linear, input: Tensor) -> Tensor:
+    return products.unrounded_linear(input, linear.weight, linear.bias)
+
+
+def _plain_state(linear: nn.Module) -> dict[str, Any]:
+    """A copy or a pickle is outside the policy, so it gets its class's own forward back."""
+    state = type(linear).__getstate__(linear)
+    del state["__getstate__"], state["forward"]
     return state
 
 

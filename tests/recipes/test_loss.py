@@ -16,6 +16,7 @@ from recipes.data.batches import Collator
 from recipes.data.tokens import Tokens
 from recipes.errors import RecipeError
 from recipes.loss import ChunkedLoss, require_isolation
+from tests.helpers import distance
 
 VOCABULARY = 1000
 SHAPE = {
@@ -91,6 +92,29 @@ def check_against_own_loss(model, collate):
 @pytest.mark.parametrize("kind", CHUNKED)
 def test_loss_and_gradients_are_the_models_own(kind, collate):
     assert check_against_own_loss(build(kind, **CHUNKED[kind]), collate)
+
+
+@pytest.mark.parametrize(
+    ("kind", "policy", "field"),
+    [
+        ("gpt2", "fp32_master", "outputs"),  # tied
+        ("phi", "bf16_autocast", "outputs"),  # with a bias
+        ("gemma2", "bf16_sr", "outputs"),  # tied and capped
+        ("phi", "bf16_autocast", "names"),
+    ],
+)
+def test_the_loss_has_fp32_logits_where_the_head_has(collate, kind, policy, field):
+    policy = pw.load_policy(policy, keep_fp32={field: ["lm_head"]})
+    wrapped, loss, chunked = prepared(build(kind, **CHUNKED[kind]), collate, policy)
+    batch = collate([[tokens] for tokens in sequences(20, 11)])
+    results = []
+    for compute in (lambda: loss(wrapped, batch), lambda: wrapped(**batch.inputs).loss):
+        wrapped.zero_grad()
+        (value := compute()).backward()
+        results.append((value.item(), pw.full_grads(wrapped)))
+    (ours, our_grads), (plain, plain_grads) = results
+    assert chunked and ours == pytest.approx(plain, abs=3e-6)
+    assert distance(our_grads, plain_grads) < 0.02
 
 
 def test_a_model_that_does_more_to_its_logits_keeps_its_plain_loss(collate):

@@ -158,6 +158,24 @@ def test_adapters_on_the_head_and_embedding_of_another_architecture(tmp_path, ba
     assert done.summary["held_out_loss_after"] < done.summary["held_out_loss_before"]
 
 
+def test_fp32_outputs_with_adapters(tmp_path, base):
+    arguments = f"{base} max_steps=2 sample_tokens=0 model.name={save_model(tmp_path / 'untied')}"
+    on_head = f"{arguments} lora.targets=[q_proj,lm_head] policy.keep_fp32.outputs"
+    refused = run(tmp_path / "refused", f"{on_head}=[lm_head]", "lora_finetune")
+    assert "lm_head.base_layer" in refused.error and "keep_fp32.names" in refused.error
+    beside, on = (
+        run(tmp_path / name, each, "lora_finetune")
+        for name, each in (
+            ("beside", f"{arguments} policy.keep_fp32.outputs=[lm_head]"),
+            ("on", f"{on_head}=[lm_head.base_layer,lm_head.lora_B.default]"),
+        )
+    )
+    # New adapters add nothing, so the chunked loss and the whole logits must agree.
+    assert "held whole" in on.output and "held whole" not in beside.output
+    assert on.column("loss")[0] == pytest.approx(beside.column("loss")[0], abs=2e-6)
+    assert on.summary["held_out_loss_after"] < on.summary["held_out_loss_before"]
+
+
 def test_the_seed_decides_the_run(tmp_path, data):
     one, again, other = (
         run(tmp_path / name, f"model=tiny dataset.path={data} max_steps=2 sample_tokens=0 seed={seed}")
