@@ -193,8 +193,13 @@ class Config:
         return None if self.timeout_minutes is None else timedelta(minutes=self.timeout_minutes)
 
     @property
+    def micro_batches(self) -> int:
+        """Of a step, on all ranks."""
+        return self.grad_accum * self.nproc
+
+    @property
     def global_batch(self) -> int:
-        return self.batch_size * self.grad_accum * self.nproc
+        return self.batch_size * self.micro_batches
 
     def plain(self) -> dict[str, Any]:
         """The values that `parse` would make this config from."""

@@ -18,6 +18,7 @@ from recipes.errors import RecipeError, Stopped, brief
 from recipes.folder import RunFolder
 from recipes.log import Log
 from recipes.optimizers import check_optimizer
+from recipes.reproducible import fixed_environment, threads_that_matter
 from recipes.signals import StopRequests
 from recipes.tokenizer import load_tokenizer
 
@@ -43,6 +44,8 @@ def run_job(recipe: Recipe, config: Config) -> None:
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequests())
         stack.enter_context(_one_voice(world))
+        if config.policy.reproducible:
+            stack.enter_context(fixed_environment(world.device))
         folder = RunFolder(config, world)
         with world.together():
             check_optimizer(config.optimizer)
@@ -101,6 +104,8 @@ def _require_agreement(world: World, config: Config, data: Data) -> None:
     facts = (
         data.identity | {key: getattr(config, key) for key in keys} | {"held-out rows": len(data.held_out)}
     )
+    if config.policy.reproducible:
+        facts["OMP_NUM_THREADS"] = threads_that_matter(world.device)
     first, *others = world.gather(facts)
     for rank, theirs in enumerate(others, 1):
         if differing := [key for key in first if first[key] != theirs[key]]:

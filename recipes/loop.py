@@ -4,21 +4,24 @@ import math
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import precisionwrap as pw
 from precisionwrap.errors import warn
 from precisionwrap.optim.lost import LostUpdates
 from recipes import progress
-from recipes.data.batches import Collator, Row, count_targets, count_tokens, stream
+from recipes.data.batches import Batch, Collator, Row, count_targets, count_tokens, stream
 from recipes.errors import Stopped
+from recipes.fingerprint import Fingerprint, combine
 from recipes.job import Job
 from recipes.loss import ChunkedLoss, require_isolation
 from recipes.optimizers import learning_rate, set_learning_rate, warmup_steps
+from recipes.reproducible import deterministic_kernels, require_constant_buffers
 
 SAMPLE_LOST_EVERY = 10
 STOP_NOTICE = (
@@ -31,6 +34,7 @@ class Loop:
         self.job, self.model, self.loss, self.optimizer = job, model, loss, optimizer
         self.collate = Collator(job.data.pad_id, job.world, job.config.batch_size, job.data.max_width)
         self._lost = LostUpdates(model)
+        self._fingerprint = Fingerprint(model) if job.config.policy.reproducible else None
         self._warned = False
         self._saved_step: int | None = None
 
@@ -77,45 +81,67 @@ class Loop:
 
     def step(self, rows: Sequence[Row], step: int, steps: int) -> dict[str, Any]:
         """Train on the rows of all ranks, and give the metrics."""
-        config, world, stop, optimizer = self.job.config, self.job.world, self.job.stop, self.optimizer
+        config, optimizer = self.job.config, self.optimizer
         began = time.perf_counter()
-        torch.manual_seed(int(np.random.SeedSequence([config.seed, step, world.rank]).generate_state(1)[0]))
+        # Before backward, in which a policy with update_in_backward already changes the weights.
         set_learning_rate(optimizer, rate := learning_rate(config, step, steps))
-
-        # Every rank knows the step's rows, so it counts their targets without asking the others.
-        batches, targets = self.collate.share(rows), count_targets(rows)
-        loss = torch.zeros((), device=world.device)
-        for batch in batches:
-            with pw.no_sync(self.model, batch is not batches[-1]):
-                part = self.loss(self.model, batch) * (batch.weight / targets)
-                optimizer.backward(part * world.size)  # gradients are averaged over ranks
-            loss += part.detach()
-
         sampled = step == min(warmup_steps(config, steps) + 1, steps) or _due(step, SAMPLE_LOST_EVERY)
-        if sampled:
-            self._lost.before()
-        optimizer.step()
+
+        with self._kernels():
+            parts = self._forward_and_backward(rows, step)
+            if sampled:
+                self._lost.before()
+            optimizer.step()
         lost = {"lost_updates": self._lost.after()} if sampled else {}
         optimizer.zero_grad()
 
-        # One collective and one read carry all that the ranks have to tell each other.
-        told = [loss.new_full((), value) for value in (stop.mine, peak_memory(world.device) / 2**30)]
-        losses, stops, peaks = world.stack(torch.stack([loss, *told])).T.tolist()
-        stop.agreed = int(max(stops))
+        loss, peak_gib, weights = self._compare_with_other_ranks(parts)
         last = optimizer.last_step
         metrics = {
             "step": step,
-            "loss": sum(losses),
+            "loss": loss,
             "grad_norm": last.grad_norm,
             "lr": rate,
             "tokens_per_second": sum(map(count_tokens, rows)) / (time.perf_counter() - began),
-            "peak_memory_gib": max(peaks),
+            "peak_memory_gib": peak_gib,
             "skipped": last.skipped,
             **({"loss_scale": last.loss_scale} if config.policy.loss_scale else {}),
             **({} if last.skipped else lost),
+            **({} if weights is None else {"fingerprint": weights}),
         }
         self._warn_if_not_learning(metrics)
         return metrics
+
+    def _forward_and_backward(self, rows: Sequence[Row], step: int) -> list[Tensor]:
+        """Run this rank's micro-batches, and give each one's part of the step's loss."""
+        config, world = self.job.config, self.job.world
+        # Every rank knows the step's rows, so it counts their targets without asking the others.
+        batches, targets, parts = self._share(rows, config.micro_batches), count_targets(rows), []
+        for index, batch in enumerate(batches):
+            number = index * world.size + world.rank
+            torch.manual_seed(int(np.random.SeedSequence([config.seed, step, number]).generate_state(1)[0]))
+            # Under update_in_backward, no_sync is also what holds the update back, on one process too.
+            with pw.no_sync(self.model, batch is not batches[-1]):
+                part = self.loss(self.model, batch) * (batch.weight / targets)
+                self.optimizer.backward(part, average=False)
+            parts.append(part.detach().float())
+        return parts
+
+    def _compare_with_other_ranks(self, parts: list[Tensor]) -> tuple[float, float, str | None]:
+        """The step's loss, the highest peak of memory in GiB, and any fingerprint of the weights.
+
+        One collective and one read carry all of these, and the wish to stop, as the bits of int32s.
+        """
+        world, stop = self.job.world, self.job.stop
+        state = [parts[0].new_full((), value) for value in (stop.mine, peak_memory(world.device) / 2**30)]
+        floats = torch.stack([*state, *parts])
+        told = [floats] if self._fingerprint is None else [floats, self._fingerprint.part()]
+        heard = world.stack(torch.cat([each.view(torch.int32) for each in told])).cpu().numpy()
+
+        stops, peaks, *losses = heard[:, : len(floats)].copy().view(np.float32).T
+        sums = heard[:, len(floats) :].ravel().copy().view(np.int64).tolist()
+        stop.agreed = int(stops.max())
+        return _exact_sum(np.ravel(losses).tolist()), float(peaks.max()), combine(sums) if sums else None
 
     @torch.no_grad()
     def evaluate(self, rows: Sequence[Row]) -> float | None:
@@ -125,14 +151,23 @@ class Loop:
         """
         world, sums = self.job.world, []
         self.model.eval()
-        for batch in self.collate.share(rows):
-            if self.job.stop.compare(world):
-                break
-            sums.append(self.loss(self.model, batch) * batch.weight)
+        with self._kernels():
+            for batch in self._share(rows):
+                if self.job.stop.compare(world):
+                    break
+                sums.append(self.loss(self.model, batch) * batch.weight)
         self.model.train()
         if self.job.stop.agreed:
             return None
-        return math.fsum(world.stack(torch.stack(sums).float()).flatten().tolist()) / count_targets(rows)
+        return _exact_sum(world.stack(torch.stack(sums).float()).flatten().tolist()) / count_targets(rows)
+
+    def _share(self, rows: Sequence[Row], micro_batches: int = 0) -> list[Batch]:
+        if self.job.config.policy.reproducible:
+            return self.collate.share_by_number(rows, micro_batches)
+        return self.collate.share(rows)
+
+    def _kernels(self) -> AbstractContextManager[None]:
+        return deterministic_kernels() if self.job.config.policy.reproducible else nullcontext()
 
     def _held_out(self, when: str) -> float | None:
         held_out = self.job.data.held_out
@@ -159,6 +194,8 @@ class Loop:
         if self.job.config.pack:
             require_isolation(self.model, self.collate)
         self.model.train()
+        if self.job.config.policy.reproducible:
+            require_constant_buffers(self.model, self.collate([self.job.data.train[0]]).inputs)
 
     def _warn_if_not_learning(self, metrics: dict[str, Any]) -> None:
         lost = metrics.get("lost_updates", 0)
@@ -169,6 +206,11 @@ class Loop:
             if self.job.config.policy.param_dtype == torch.float32:
                 way_out = "Even fp32 cannot hold steps this small: raise optimizer.lr."
             warn(f"Rounding lost {lost:.0%} of step {metrics['step']}'s updates: little is learnt. {way_out}")
+
+
+def _exact_sum(values: list[float]) -> float:
+    """The same in any order. `fsum` alone would raise where infinities of both signs meet."""
+    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
 
 
 def _due(step: int, every: int | None) -> bool:

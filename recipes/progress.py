@@ -11,13 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 import precisionwrap as pw
 from precisionwrap.checkpoint.folder import DamagedCheckpoint
+from precisionwrap.errors import warn
 from recipes.errors import RecipeError
 from recipes.job import Job
+from recipes.reproducible import threads_that_matter
 
 DEMO_STEPS = 30
 
@@ -44,6 +47,7 @@ def save(job: Job, model: nn.Module, optimizer: Optimizer, progress: Progress) -
         "progress": dataclasses.asdict(progress),
         "data": job.data.identity,
         "config": job.config.plain(),
+        "arithmetic": _arithmetic(job),
         "wandb": job.log.tracker.run_id,
     }
     path = job.folder.checkpoint(progress.step)
@@ -77,9 +81,27 @@ def resume(job: Job, model: nn.Module, optimizer: Optimizer) -> tuple[Progress, 
         raise RecipeError(f"{path} is past the end of this run. Raise max_steps or epochs.")
     changes = "".join(f"\n  {line}" for line in _changes(extra["config"], job.config.plain()))
     job.log.say(f"Resuming after step {progress.step}, from {path}{changes}")
+    if job.config.policy.reproducible:
+        _warn_if_parting(extra.get("arithmetic", {}), _arithmetic(job))
     job.folder.resume_from = path
     job.folder.set_aside(damaged)
     return progress, extra["wandb"]
+
+
+def _arithmetic(job: Job) -> dict[str, Any]:
+    """What a reproducible run's bits depend on, and a change of layout or machine may alter unnoticed."""
+    return {
+        "batch_size": job.config.batch_size,
+        "nproc x grad_accum": job.config.micro_batches,
+        "the kind of device": job.world.device.type,
+        "the number of threads": threads_that_matter(job.world.device),
+        "torch": str(torch.__version__),
+    }
+
+
+def _warn_if_parting(old: dict[str, Any], new: dict[str, Any]) -> None:
+    if old and (changes := "; ".join(_changes(old, new))):
+        warn(f"From here this run's bits will differ from an unbroken one's: {changes}.")
 
 
 def _load_newest_whole(job: Job, model: nn.Module, optimizer: Optimizer) -> tuple[Path, Any, list[Path]]:

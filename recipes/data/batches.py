@@ -56,7 +56,21 @@ class Collator:
         groups = [
             rows[at + self.world.rank : at + size * ranks : ranks] for at in range(0, len(rows), size * ranks)
         ]
-        return [self(group) if group else self([rows[-1]], counts=False) for group in groups]
+        return self._batches(groups, filler=rows[-1])
+
+    def share_by_number(self, rows: Sequence[Row], count: int = 0) -> list[Batch]:
+        """As `share`, but micro-batch number `index * ranks + rank` is the same on any number of ranks.
+
+        Where the rows run out, the numbers below `count` are still filled, so that every layout runs them all.
+        """
+        rows = sorted(rows, key=count_tokens, reverse=True)
+        size, ranks = self.batch_size, self.world.size
+        each = math.ceil(max(count, math.ceil(len(rows) / size)) / ranks)
+        groups = [rows[n * size : (n + 1) * size] for n in range(self.world.rank, each * ranks, ranks)]
+        return self._batches(groups, filler=rows[-1])
+
+    def _batches(self, groups: Sequence[Sequence[Row]], filler: Row) -> list[Batch]:
+        return [self(group) if group else self([filler], counts=False) for group in groups]
 
     def __call__(self, rows: Sequence[Row], counts: bool = True) -> Batch:
         lengths = np.array([count_tokens(row) for row in rows])

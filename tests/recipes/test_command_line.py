@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import wandb
@@ -96,6 +97,10 @@ MISTAKES = {
     "seed=${nothing}": "nothing",
     "seed==": "Write key=value",
     "replicas=2": "shards nothing",
+    "compile=sometimes": "Use true, false or auto",
+    "compile=true policy.reproducible=true": "Use compile=false",
+    "timeout_minutes=0": "timeout_minutes is 0",
+    "timeout_minutes=1e30": "which is a week",
     "dataset.path=absent.jsonl": "absent.jsonl: there is no such file",
     "dataset.columns.prompt=q": "count.jsonl:1: dataset.columns.prompt is 'q'",
     "dataset.encoding=polish": "dataset.encoding is 'polish'",
@@ -123,6 +128,13 @@ def test_a_mistake_ends_with_one_short_line(base, mistake):
     error = run(None, f"{base} {mistake}", recipe).error
     assert MISTAKES[mistake] in error
     assert "\n" not in error and len(error) < 600
+
+
+@pytest.mark.parametrize(("arguments", "seconds"), [("", 3 * 3600), ("timeout_minutes=0.5", 30)])
+def test_the_group_gets_the_timeout(base, arguments, seconds):
+    with mock.patch("recipes.job.connect", side_effect=KeyboardInterrupt) as connect:
+        run(None, f"{base} {arguments}")
+    assert connect.call_args.kwargs["timeout"].total_seconds() == seconds
 
 
 def test_a_model_without_its_tokenizer_is_refused(tmp_path, base):
