@@ -86,6 +86,8 @@ class Loop:
         # Before backward, in which a policy with update_in_backward already changes the weights.
         set_learning_rate(optimizer, rate := learning_rate(config, step, steps))
         sampled = step == min(warmup_steps(config, steps) + 1, steps) or _due(step, SAMPLE_LOST_EVERY)
+        if sampled:
+            self._lost.expect()
 
         with self._kernels():
             parts = self._forward_and_backward(rows, step)

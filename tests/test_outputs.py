@@ -103,7 +103,7 @@ def test_compiled_blocks_share_one_graph():
     torch.compiler.reset()
     counter, compiled, results = CompileCounterWithBackend("aot_eager"), build(), []
     for block in compiled:
-        block.compile(backend=counter, fullgraph=True)
+        block.forward = torch.compile(block.forward, backend=counter, fullgraph=True)
     for model in (compiled, build()):
         model = wrapped(model, outputs=("*.linear",))
         (output := model(torch.ones(2, 16, device=DEVICE, requires_grad=True))).sum().backward()

@@ -43,7 +43,9 @@ def has_checkpoint(graph):
 def test_blocks_share_their_graphs(tmp_path, base, expected, activations):
     with traced() as graphs, mock.patch("recipes.models._check_offload"):
         assert_follows(run(tmp_path, f"{base} {PLAIN} compile=true activations={activations}"), expected)
-    assert 1 <= len(graphs) <= 2  # a first and a dynamic shape
+    assert (
+        1 <= len(graphs) <= 3
+    )  # a first and a dynamic shape, and one for inputs that come back from the host
 
 
 def test_selective_recomputation_through_inductor(tmp_path, base, expected):

@@ -52,7 +52,10 @@ def both(ranks, root, base, untied):
     for backend in FSDPS:
         jobs[f"8bit-{backend}"] = f"backend={backend} max_steps=3 optimizer=adamw_8bit model.name={wide}"
         jobs[f"head-{backend}"] = f"{PLAIN} {LAYOUTS[backend]} model.name={untied} backend.units=[lm_head]"
+    lean = "policy=bf16_lean max_steps=2 batch_size=1 grad_accum=2"
     jobs |= {
+        "lean": lean,
+        "lean-late": f"{lean} policy.update_in_backward=false",
         "4bit": f"max_steps=3 optimizer=adamw_4bit model.name={wide}",
         "uneven": f"{UNEVEN} grad_accum=2",
         "experts": f"max_steps=2 model.name={experts}",
@@ -107,6 +110,10 @@ def test_weights_read_into_shards_train_as_whole_ones_do(runs, kind):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_selective_recomputation_changes_no_bit(runs, backend):
     assert_same_weights(runs[f"mixed-{backend}-selective"], runs[f"mixed-{backend}"])
+
+
+def test_shards_are_updated_in_backward_as_they_are_after_it(runs):
+    assert_same_weights(runs["lean"], runs["lean-late"])
 
 
 def test_experts_are_read_into_shards_and_leave_under_their_published_names(runs, root):

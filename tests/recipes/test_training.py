@@ -93,6 +93,18 @@ def test_lost_updates_are_logged_and_the_cure_is_named(tmp_path, base):
     assert master.column("lost_updates")[0] < 0.1 and "little is learnt" not in master.output
 
 
+def test_updating_in_backward_changes_no_bit_and_no_metric(tmp_path, base):
+    lean = f"{base} policy=bf16_lean max_steps=3 warmup=2 batch_size=2 grad_accum=2 activations=recompute"
+    early, late = (run(tmp_path / on, f"{lean} policy.update_in_backward={on}") for on in ("true", "false"))
+    assert_same_weights(early, late)
+    assert early.column("grad_norm") == pytest.approx(late.column("grad_norm"), rel=1e-6)
+
+
+def test_lost_updates_are_seen_in_backward_too(tmp_path, base):
+    early = "policy=bf16_pure policy.update_in_backward=true policy.clip.max_norm=null"
+    assert run(tmp_path, f"{base} max_steps=1 optimizer.lr=6e-7 {early}").column("lost_updates")[0] > 0.9
+
+
 def test_weights_arrive_in_the_files_dtype_whatever_the_config_says(tmp_path, base):
     config = save_model(tmp_path / "model") / "config.json"
     config.write_text(config.read_text().replace("bfloat16", "float32"))
@@ -121,6 +133,7 @@ def test_slow_bf16_gets_a_warning(tmp_path, base, monkeypatch):
         "bf16_sr",
         "bf16_master24",
         "bf16_8bit",
+        "bf16_lean",
         "fp8 policy.float8.emulate=true",
     ],
 )
