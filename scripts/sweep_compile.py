@@ -4,7 +4,7 @@
 
 A pattern picks cases by name, as in "fsdp2*". A case passes if Inductor built its graphs, its gradient norms
 follow the eager run's, and it warns of graph breaks only where that is expected. The last column is what a
-forward saved for backward, as a share of what the eager run, which keeps everything, saved.
+forward saved for backward, weights included, as a share of the eager run's, which keeps everything.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ MAY_BREAK = {"experts-recompute"}
 
 
 def measured_run(folder: Path, arguments: str, recipe: str, ranks: int) -> tuple:
-    """The run, how many graphs Inductor was given, and the bytes of activations that were saved."""
+    """The run, how many graphs Inductor was given, and the bytes that were saved for backward."""
     saved = []
 
     def count(tensor: torch.Tensor) -> torch.Tensor:
@@ -96,6 +96,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_pairs(Path(folder, "data.jsonl"), PAIRS)
         passed = [check(name, groups[CASES[name][0]], Path(folder)) for name in names]
+    for group in groups.values():
+        group.close()
     print(f"{sum(passed)} of {len(passed)} cases passed.")
     sys.exit(not passed or not all(passed))
 

@@ -78,6 +78,8 @@ def main() -> None:
         passed = [
             check(case, args.layouts, " ".join(args.overrides), groups, Path(folder)) for case in args.cases
         ]
+    for group in groups.values():
+        group.close()
     print(f"{sum(passed)} of {len(passed)} cases passed.")
     sys.exit(not all(passed))
 
