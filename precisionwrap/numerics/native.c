@@ -1,5 +1,5 @@
 // The loops around an update or a norm on a CPU. native.py defines the columns of table.py, WIDTH (a row's
-// length) and either UPDATE, the body of update_tile, or the norm's Element and its AS_FLOAT.
+// length) and either an update's SET_UP, FETCH_ALL and UPDATE, or the norm's Element and its AS_FLOAT.
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -22,7 +22,28 @@ static inline Tile find_tile(const int64_t *table, int64_t rows, int64_t number)
 
 #ifdef UPDATE
 
-static inline void update_tile(const int64_t *row, const float *scalars, int32_t start, int32_t stop) { UPDATE }
+enum { AHEAD = 1024 };  // the processor's own prefetching stops at each page
+enum { RUN = 64, CACHE_LINE = 64 };
+
+#define FETCH(tensor) \
+    for (int at = 0; at < RUN; at += CACHE_LINE / sizeof *tensor) __builtin_prefetch(tensor + start + AHEAD + at);
+
+// UPDATE addresses an element by `place`, and draws its noise by `index`: the same number, in 32 bits.
+#define UPDATE_NEXT(count) \
+    _Pragma("omp simd") for (int32_t lane = 0; lane < (count); lane++) { \
+        int64_t place = (int64_t)start + lane; \
+        int32_t index = start + lane; \
+        UPDATE \
+    }
+
+static inline void update_tile(const int64_t *row, const float *scalars, int32_t start, int32_t stop) {
+    SET_UP
+    for (; start + RUN <= stop; start += RUN) {
+        FETCH_ALL
+        UPDATE_NEXT(RUN)
+    }
+    UPDATE_NEXT(stop - start)
+}
 
 void run(const int64_t *table, int64_t rows, int64_t tiles, int64_t threads, const float *scalars) {
     #pragma omp parallel for num_threads(threads) schedule(dynamic, 16) if (tiles > 16)

@@ -21,7 +21,8 @@ NEEDS = "a C compiler: `cc`, or the one that CC names"
 _FLAGS = ["-O3", "-march=native", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-trapping-math"]
 if platform.machine() == "x86_64":
     _FLAGS.append("-mprefer-vector-width=512")
-_GCC_FLAGS = ["-fschedule-insns", "-fsched-pressure"]  # they overlap the slow roots and quotients
+# These overlap the slow roots and quotients with other work.
+_GCC_FLAGS = ["-fschedule-insns", "-fsched-pressure", "--param=sched-pressure-algorithm=2"]
 
 _TYPES = {
     torch.float64: "double",
@@ -33,7 +34,7 @@ _TYPES = {
     torch.bool: "bool",
 }
 _EXPRESSIONS = {
-    "load": "{0}[index]",
+    "load": "{0}[place]",
     "constant": "{0}",
     "cast": "{0}",
     "bitcast": "as_{type}({0})",
@@ -49,14 +50,22 @@ _READS = {
 
 
 def update_kernel(trace: Trace) -> Callable[[Table, Tensor], None]:
-    lines = [f"const float scalar{i} = scalars[{i}];" for i in range(trace.scalar_count)]
-    lines += [f"const int32_t key{i} = row[KEY + {i}];" for i in range(KEY_SIZE)]
+    set_up = [f"const float scalar{i} = scalars[{i}];" for i in range(trace.scalar_count)]
+    set_up += [f"const int32_t key{i} = row[KEY + {i}];" for i in range(KEY_SIZE)]
     for column, (i, dtype) in enumerate(trace.tensors.items()):
-        lines.append(f"{_TYPES[dtype]} *tensor{i} = (void *)row[ADDRESSES + {column}];")
-    lines.append('_Pragma("omp simd") for (int32_t index = start; index < stop; index++) {')
-    lines += [f"{_TYPES[op.dtype]} {name} = {_expression(op)};" for op, name in trace.results.items()]
-    lines += ["{}[index] = {};".format(*store.operands) for store in trace.stores]
-    run = _load(["UPDATE " + " \\\n".join([*lines, "}"])], len(trace.tensors))
+        set_up.append(f"{_TYPES[dtype]} *tensor{i} = (void *)row[ADDRESSES + {column}];")
+    update = []
+    for op, name in trace.results.items():
+        if op.kind == "constant" and op.dtype == torch.float32:
+            # gcc makes a clamp one instruction only if it cannot see the bound.
+            set_up.append(
+                f"static volatile float hidden_{name} = {_expression(op)}; float {name} = hidden_{name};"
+            )
+        else:
+            update.append(f"{_TYPES[op.dtype]} {name} = {_expression(op)};")
+    update += ["{}[place] = {};".format(*store.operands) for store in trace.stores]
+    macros = {"SET_UP": set_up, "FETCH_ALL": [f"FETCH(tensor{i})" for i in trace.tensors], "UPDATE": update}
+    run = _load([" \\\n".join([name, *lines]) for name, lines in macros.items()], len(trace.tensors))
     return lambda rows, scalars: _call(run, rows, scalars)
 
 

@@ -9,6 +9,7 @@ _BF16_MAX = torch.finfo(torch.bfloat16).max
 # octave up to 240, and evenly spaced codes down to an exact zero.
 _ROOT_OFFSET = 2.0**-24
 _ROOT_BIAS = (127 - 24) << 3
+_ONE_CODE = 1 << 20
 _ROOT_STEP = _ROOT_OFFSET / 8
 _RATIO_CODES = 127
 # The sizes of gradient for which Adam's mean step stays within a tenth of what fp32 moments give.
@@ -70,8 +71,10 @@ def to_int8_moments(
 ) -> tuple[Tensor, Tensor]:
     """Codes for Adam's moments, unbiased in both `m` and `v`. They need no block scales, so any sharding
     gives the same bits: `m` is stored relative to sqrt(v), whose ratio lies within `bound`."""
-    below = ((_bits(sqrt(v) + _ROOT_OFFSET) >> 20) - _ROOT_BIAS).clamp(max=254)
-    low, high = _root(below), _root(below + 1)
+    # The two codes around sqrt(v), as the bits of the floats that they stand for.
+    below = (_bits(sqrt(v) + _ROOT_OFFSET) & -_ONE_CODE).clamp(max=(_ROOT_BIAS + 254) * _ONE_CODE)
+    above = below + _ONE_CODE
+    low, high = _float(below) - _ROOT_OFFSET, _float(above) - _ROOT_OFFSET
     up = _uniform(v_noise) * (high * high - low * low) < v - low * low
     root = torch.where(up, high, low)
 
@@ -79,7 +82,7 @@ def to_int8_moments(
     target = (m.abs() / ((root + _ROOT_STEP) * bound)).clamp(max=1) * _RATIO_CODES**2
     code = sqrt(target).floor()
     code = torch.where(_uniform(m_noise) * (2 * code + 1) < target - code * code, code + 1, code)
-    return torch.where(m < 0, -code, code), torch.where(up, below + 1, below) - 128
+    return torch.where(m < 0, -code, code), (torch.where(up, above, below) >> 20) - (_ROOT_BIAS + 128)
 
 
 def from_int8_moments(m_code: Tensor, v_code: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
