@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from benchmarking import VOCAB, PeakMemory, interleave, llama, ratio, say, timed
+from benchmarking import VOCAB, PeakMemory, interleave, llama, ratio, say, shard_with_fsdp2, timed
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
@@ -47,13 +47,6 @@ def ours(model: nn.Module, backend: str, policy: str = "fp32_master", weights: s
     model = pw.wrap_model(model, policy, backend, weights=weights)
     optimizer = pw.wrap_optimizer(adamw(model), model)
     return loop(model, optimizer, optimizer.backward, lambda: None)
-
-
-def shard_with_fsdp2(model: Any, mesh: Any) -> nn.Module:
-    precision = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    for module in (*model.model.layers, model):
-        fsdp.fully_shard(module, mesh=mesh, mp_policy=precision)
-    return model
 
 
 def by_hand(model: Any, backend: str) -> Step:

@@ -54,7 +54,10 @@ def peer(model: nn.Module, cls: Any, **options: Any) -> Callable[[], float]:
 
 
 def compare_time(args: argparse.Namespace) -> None:
-    build = functools.partial(llama, args.hidden, args.layers)
+    def build() -> nn.Module:
+        with DEVICE:
+            return llama(args.hidden, args.layers)
+
     count = sum(param.numel() for param in build().parameters())
     steps = {
         FUSED: (16, peer(build(), torch.optim.AdamW, fused=True)),

@@ -9,10 +9,13 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
+from torch import nn
+from torch.distributed import fsdp
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that the scripts run from a checkout
 
@@ -31,6 +34,13 @@ def llama(hidden: int, layers: int) -> transformers.LlamaForCausalLM:
         use_cache=False,
     )
     return transformers.LlamaForCausalLM(config)
+
+
+def shard_with_fsdp2(model: Any, mesh: Any) -> nn.Module:
+    precision = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    for module in (*model.model.layers, model):
+        fsdp.fully_shard(module, mesh=mesh, mp_policy=precision)
+    return model
 
 
 def say(text: str = "") -> None:

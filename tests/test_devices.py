@@ -1,4 +1,4 @@
-"""Which device each rank takes. The ranks and their store are real, and the GPUs are make-believe."""
+"""Which device each rank takes. The ranks and their store are real, and the GPUs make-believe but in the last test."""
 
 import os
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from precisionwrap.base import world
+from precisionwrap.base import devices, world
 from precisionwrap.errors import PolicyError
 
 TWO, ONE = ("a", "b"), ("a",)
@@ -80,3 +80,14 @@ def test_nccl_on_a_shared_gpu_is_refused_on_every_rank(ranks, case):
 
 def test_gloo_may_share_a_gpu(ranks):
     assert ranks(2)(take_device, REFUSED["nproc=2 on one GPU"], "gloo") == ["a", "a"]
+
+
+def connect_as_one_node():
+    os.environ.pop("NCCL_HOSTID", None)
+    with pytest.raises(PolicyError, match="same GPU"):
+        devices.claim("cuda", dist.new_group(backend="nccl"))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() != 1, reason="needs exactly one GPU")
+def test_a_real_gpu_is_seen_to_be_shared(ranks):
+    ranks(2)(connect_as_one_node)
