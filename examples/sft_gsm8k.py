@@ -52,7 +52,7 @@ trainer = SFTTrainer(
         per_device_eval_batch_size=1,
         bf16=args.dtype == "bfloat16",
         use_cpu=not torch.accelerator.is_available(),
-        activation_checkpointing=False,
+        gradient_checkpointing=False,
         save_strategy="no",
         report_to=[],
     ),

@@ -23,7 +23,7 @@ from precisionwrap.policy import BackendConfig, Clip, Policy
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
 from precisionwrap.runtime.runtime import is_wrapped, runtime_of
 
-SUPPORTED = ">=5.27,<6"
+SUPPORTED = ">=5.17,<6"
 STATE_FOLDER = "precisionwrap"  # inside each checkpoint-N, in place of optimizer.pt
 WEIGHTS_FOLDER = "precisionwrap-weights"  # under save_only_model, if the best model is to be loaded again
 _NEEDS_WHOLE_WEIGHTS = ("save_pretrained", "push_to_hub", "merge_and_unload", "merge_adapter")
@@ -181,12 +181,11 @@ class PolicyTrainer(Trainer):
 
     # Saving. A checkpoint-N holds the weights as Trainer writes them, and beside them what a resume needs.
 
+    def _policy_is_sharded(self) -> bool:
+        return is_wrapped(self.model) and runtime_of(self.model).backend.is_sharded
+
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        if (
-            state_dict is not None
-            or not is_wrapped(self.model)
-            or not runtime_of(self.model).backend.is_sharded
-        ):
+        if state_dict is not None or not self._policy_is_sharded():
             super()._save(output_dir, state_dict)  # whole weights need no other rank
             return
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
@@ -200,7 +199,12 @@ class PolicyTrainer(Trainer):
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call)
+        if self.args.should_save or not self._policy_is_sharded():
+            super().save_model(output_dir, _internal_call)
+        else:  # this rank's shards are needed too, and not every version of Trainer would ask for them
+            self._save(output_dir)
+            if self.args.push_to_hub and not _internal_call:
+                self.push_to_hub()  # which saves once more
         if (
             _internal_call
             and self.is_in_train
