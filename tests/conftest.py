@@ -1,10 +1,12 @@
 """Groups of real ranks, started once and shared by the tests."""
 
+import compileall
 import os
 
 import pytest
 from hypothesis import settings
 
+from tests import set_survivors_aside
 from tests.ranks import TIMEOUT, WAYS_TO_SHARE, Ranks
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -24,6 +26,16 @@ def pytest_addoption(parser):
         help="how ranks share a GPU when there are too few; with none, such tests are skipped",
     )
     parser.addoption("--rank-timeout", type=int, default=TIMEOUT, help="seconds until ranks count as hung")
+
+
+def pytest_sessionstart(session):
+    # Under PYTHONDONTWRITEBYTECODE, which many containers set, every child process would compile these again.
+    for package in ("precisionwrap", "recipes"):
+        compileall.compile_dir(session.config.rootpath / package, quiet=2)
+
+
+def pytest_runtest_logstart():
+    set_survivors_aside()
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ Where there are fewer GPUs than ranks, the ranks share them, in one of two ways:
 """
 
 import datetime
+import gc
 import multiprocessing
 import os
 import pickle
@@ -21,6 +22,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+
+from tests import set_survivors_aside
 
 TIMEOUT = 300
 WAYS_TO_SHARE = ("nccl", "gloo")
@@ -86,6 +89,10 @@ def _serve(rank, size, share, folder, pipe):
 
     os.environ["LOCAL_RANK"] = str(rank)
     torch.set_num_threads(1)
+    gc.freeze()
+    if hasattr(os, "SCHED_BATCH"):
+        # Otherwise gloo's socket thread interrupts the thread whose lock it needs, and spins until that runs again.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
@@ -116,3 +123,4 @@ def _serve(rank, size, share, folder, pipe):
             )
             reply = pickle.dumps((f"on rank {rank}:\n{traceback.format_exc()}{values}", None))
         pipe.send_bytes(reply)
+        set_survivors_aside()

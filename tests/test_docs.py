@@ -9,7 +9,6 @@ import torch
 
 import precisionwrap as pw
 from precisionwrap.policy import as_plain
-from tests.helpers import eager
 from tests.zoo import LLAMA, ids
 
 ROOT = Path(__file__).parents[1]
@@ -27,7 +26,7 @@ SNIPPETS = [
 
 def run_snippet(code, folder):
     loader = [{"input_ids": tokens, "labels": tokens} for tokens in (ids(), ids())]
-    with contextlib.chdir(folder), eager():
+    with contextlib.chdir(folder):
         exec(
             code,
             {"pw": pw, "torch": torch, "model": LLAMA.build().bfloat16(), "loader": loader, "folder": folder},

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import precisionwrap as pw
-from tests.helpers import DEVICE, distance, eager, gathered, rank, world_size
+from tests.helpers import DEVICE, distance, gathered, rank, world_size
 
 MAX_NORM = 0.5
 POLICIES = {
@@ -226,7 +226,7 @@ ENDING = [("backward", True, False, 1.0), ("step", "optimizer")]
 def run(backend, policy, actions):
     """Returns whether the sequence was refused."""
     loop = Loop(backend, policy)
-    with eager(), warnings.catch_warnings(action="error", category=pw.PrecisionWarning):
+    with warnings.catch_warnings(action="error", category=pw.PrecisionWarning):
         warnings.filterwarnings("ignore", "Step .* was skipped")
         refused = True
         with contextlib.ExitStack() as stack:

@@ -12,7 +12,7 @@ import precisionwrap as pw
 from precisionwrap.checkpoint import export, layout
 from precisionwrap.checkpoint.export import export_checkpoint
 from precisionwrap.errors import CheckpointError, PrecisionWarning
-from tests.helpers import DEVICE, NO_CLIP, Dot, assert_identical, eager, on_ranks, rank, step, wrapped_sgd
+from tests.helpers import DEVICE, NO_CLIP, Dot, assert_identical, on_ranks, rank, step, wrapped_sgd
 from tests.zoo import LLAMA, MODELS, llama, train, wrapped_adamw
 
 
@@ -62,8 +62,7 @@ def test_a_plain_tied_model_loads_strictly(backend, tmp_path):
 @on_ranks("single", "fsdp1", dtype=[None, "fp32", "bf16"])
 def test_a_checkpoint_exports_what_the_model_does(backend, dtype, tmp_path):
     model, optimizer = wrapped_adamw(LLAMA, "bf16_master24", backend)
-    with eager():
-        train(LLAMA, model, optimizer, [0])
+    train(LLAMA, model, optimizer, [0])
     pw.export(model, tmp_path / "live", dtype)
     pw.save_checkpoint(tmp_path / "saved", model, optimizer)
     export_checkpoint(tmp_path / "saved", mine := tmp_path / str(rank()), dtype)

@@ -44,10 +44,18 @@ def test_experts_leave_and_enter_shards_in_small_pieces(backend, tmp_path):
         check_export(tiny_causal_lm("mixtral"), tmp_path, backend)
 
 
-# Renamed towers; a router's bias that is built in fp32; tensors that transformers computes.
-@on_ranks("single", model_type=["gemma3", "deepseek_v3", "inkling2_loop_text"])
+# Renamed towers; a router's bias that is built in fp32.
+@on_ranks("single", model_type=["gemma3", "deepseek_v3"])
 def test_what_transformers_converts(backend, model_type, tmp_path):
     check_export(tiny_causal_lm(model_type), tmp_path, backend)
+
+
+@pytest.mark.skipif(
+    "inkling2_loop_text" not in transformers.CONFIG_MAPPING, reason="this transformers lacks the architecture"
+)
+@on_ranks("single")
+def test_tensors_that_transformers_computes(backend, tmp_path):
+    check_export(tiny_causal_lm("inkling2_loop_text"), tmp_path, backend)
 
 
 OTHERS = {

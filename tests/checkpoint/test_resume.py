@@ -20,7 +20,6 @@ from tests.helpers import (  # fmt: skip
     Dot,
     assert_identical,
     distance,
-    eager,
     on_ranks,
     rank,
     step,
@@ -66,16 +65,15 @@ def everything(model, optimizer):
 def test_a_resumed_run_is_bit_identical(backend, policy, tmp_path):
     case, options = LLAMA if policy == "fp8" else MODELS["custom_norm"], TWEAKS.get(policy, {})
     model, optimizer = wrapped_adamw(case, policy, backend, **options)
-    with eager():
-        train(case, model, optimizer, range(3))
-        optimizer.param_groups[0]["lr"] = 0.003
-        pw.save_checkpoint(tmp_path / "at3", model, optimizer, extra={"step": 3, "rank": rank()})
-        resumed = wrapped_adamw(case, policy, backend, seed=1, **options)
-        case.loss(resumed[0], 0)  # leaves gathered weights behind
-        assert pw.load_checkpoint(tmp_path / "at3", *resumed) == {"step": 3, "rank": 0}
-        assert_identical(everything(*resumed), everything(model, optimizer))
-        train(case, model, optimizer, range(3, 6))
-        train(case, *resumed, range(3, 6))
+    train(case, model, optimizer, range(3))
+    optimizer.param_groups[0]["lr"] = 0.003
+    pw.save_checkpoint(tmp_path / "at3", model, optimizer, extra={"step": 3, "rank": rank()})
+    resumed = wrapped_adamw(case, policy, backend, seed=1, **options)
+    case.loss(resumed[0], 0)  # leaves gathered weights behind
+    assert pw.load_checkpoint(tmp_path / "at3", *resumed) == {"step": 3, "rank": 0}
+    assert_identical(everything(*resumed), everything(model, optimizer))
+    train(case, model, optimizer, range(3, 6))
+    train(case, *resumed, range(3, 6))
     assert_identical(everything(*resumed), everything(model, optimizer))
     assert resumed[1].last_step == optimizer.last_step
 
@@ -85,11 +83,10 @@ POLICIES = ("fp32_master", "bf16_master24", "bf16_8bit")
 
 def save_one(backend, policy, path):
     model, optimizer = wrapped_adamw(SMALL, policy, backend, clip=NO_CLIP)
-    with eager():
-        train(SMALL, model, optimizer, range(2), same_data=True)
-        pw.save_checkpoint(path, model, optimizer)
-        saved = everything(model, optimizer)
-        train(SMALL, model, optimizer, [2], same_data=True)
+    train(SMALL, model, optimizer, range(2), same_data=True)
+    pw.save_checkpoint(path, model, optimizer)
+    saved = everything(model, optimizer)
+    train(SMALL, model, optimizer, [2], same_data=True)
     return saved, everything(model, optimizer)
 
 
@@ -100,8 +97,7 @@ def load_all(backend, size, saves):
             if saved_policy == policy:
                 pw.load_checkpoint(path, model, optimizer)
                 assert_identical(everything(model, optimizer), saved)
-                with eager():
-                    train(SMALL, model, optimizer, [2], same_data=True)
+                train(SMALL, model, optimizer, [2], same_data=True)
                 if 3 not in (size, saved_size):  # a third of a gradient is not exact
                     assert_identical(everything(model, optimizer), then)
 
@@ -121,13 +117,12 @@ def test_hidden_bits_come_back(backend, tmp_path):
         return wrapped_sgd(Dot([1.0]), "bf16_master24", backend, 2**-12, dither=False, clip=NO_CLIP)
 
     unbroken, resumed = build(), build()
-    with eager():
-        for index in range(16):
-            if index == 4:
-                pw.save_checkpoint(tmp_path / "at4", *unbroken)
-                pw.load_checkpoint(tmp_path / "at4", *resumed)
-            for run in (unbroken, resumed) if index >= 4 else (unbroken,):
-                step(*run, tensor([1.0]))
+    for index in range(16):
+        if index == 4:
+            pw.save_checkpoint(tmp_path / "at4", *unbroken)
+            pw.load_checkpoint(tmp_path / "at4", *resumed)
+        for run in (unbroken, resumed) if index >= 4 else (unbroken,):
+            step(*run, tensor([1.0]))
     assert pw.full_state_dict(resumed[0])["w"].item() == 0.99609375
     assert_identical(everything(*resumed), everything(*unbroken))
 
@@ -146,18 +141,17 @@ def test_another_policy_converts_and_says_so(backend, move, tmp_path):
     first, second, said = move
     model, optimizer = wrapped_adamw(SMALL, first, backend)
     other = wrapped_adamw(SMALL, second, backend, seed=1, options={"fused": True})
-    with eager():
-        train(SMALL, model, optimizer, range(4))
-        pw.save_checkpoint(tmp_path / "saved", model, optimizer)
-        with pytest.warns(PrecisionWarning, match=said):
-            pw.load_checkpoint(tmp_path / "saved", *other)
-        moves = []
-        for run in ((model, optimizer), other):
-            before = pw.full_state_dict(run[0])
-            train(SMALL, *run, [4])
-            moves.append(
-                {name: after.float() - before[name] for name, after in pw.full_state_dict(run[0]).items()}
-            )
+    train(SMALL, model, optimizer, range(4))
+    pw.save_checkpoint(tmp_path / "saved", model, optimizer)
+    with pytest.warns(PrecisionWarning, match=said):
+        pw.load_checkpoint(tmp_path / "saved", *other)
+    moves = []
+    for run in ((model, optimizer), other):
+        before = pw.full_state_dict(run[0])
+        train(SMALL, *run, [4])
+        moves.append(
+            {name: after.float() - before[name] for name, after in pw.full_state_dict(run[0]).items()}
+        )
     assert distance(*moves) < 0.25  # with fresh moments it is about 1
     assert distance(pw.full_state_dict(other[0]), pw.full_state_dict(model)) < 0.01
 
@@ -202,9 +196,8 @@ def test_format_1_still_loads(backend, tmp_path):
             {k: v for k, v in expected.items() if k.startswith(f"{policy}/")},
         )
         assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["weight_decay"]) == (0.01, 0.1)
-        with eager():
-            optimizer.backward(model(tensor([[1, 2, 3], [3, 1, 0]])).square().mean())
-            optimizer.step()
+        optimizer.backward(model(tensor([[1, 2, 3], [3, 1, 0]])).square().mean())
+        optimizer.step()
         assert optimizer.last_step.loss_scale == 128
         export_checkpoint(FIXTURE / policy, tmp_path / str(rank()))
         assert torch.equal(

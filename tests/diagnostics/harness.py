@@ -30,11 +30,8 @@ def eager_updates() -> AbstractContextManager:
 def watch(train: Callable[[], object], folder: Path, steps: int = STEPS) -> object:
     folder.mkdir(parents=True, exist_ok=True)
     gc.freeze()  # hides other tests' models from the doctor's search of the heap, and makes it quick
-    try:
-        with Watcher(folder, steps), eager_updates():
-            return train()
-    finally:
-        gc.unfreeze()
+    with Watcher(folder, steps), eager_updates():
+        return train()
 
 
 def watch_and_check_bits(train: Callable[[], nn.Module], folder: Path) -> None:

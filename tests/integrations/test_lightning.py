@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import precisionwrap as pw
-from tests.helpers import DISTRIBUTED, assert_identical, distance, eager, on_ranks
+from tests.helpers import DISTRIBUTED, assert_identical, distance, on_ranks
 
 GROUPS = (("single", 1), ("all", 2))
 
@@ -24,8 +24,7 @@ def helpers():
 def fit(kind, folder, policy=None, backend="auto", resume=None, **options):
     module = getattr(helpers(), kind)()
     trainer = helpers().trainer(folder, policy, backend, **options)
-    with eager():
-        trainer.fit(module, helpers().loader(0), helpers().loader(1), ckpt_path=resume)
+    trainer.fit(module, helpers().loader(0), helpers().loader(1), ckpt_path=resume)
     return module, trainer
 
 

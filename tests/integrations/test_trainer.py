@@ -18,7 +18,6 @@ from tests.helpers import (
     SHARDED,
     assert_identical,
     distance,
-    eager,
     on_ranks,
     rank,
     world_size,
@@ -40,17 +39,16 @@ def helpers():
 
 def run(kind, folder, policy, backend, resume=None, **options):
     trainer = pw.wrap_trainer(helpers().build(kind, folder, **options), policy, backend)
-    with eager():
-        return trainer, helpers().train(trainer, resume_from_checkpoint=resume and str(resume))
+    return trainer, helpers().train(trainer, resume_from_checkpoint=resume and str(resume))
 
 
 @on_ranks(*GROUPS, kind=["plain", "sft", "sft_lora", "dpo", "dpo_lora"])
 def test_under_fp32_it_equals_the_stock_trainer(backend, kind, tmp_path):
-    expected = helpers().train(helpers().build(kind, tmp_path, activation_checkpointing=True))
+    expected = helpers().train(helpers().build(kind, tmp_path, gradient_checkpointing=True))
     assert len(expected) == 7 and expected[1] != expected[5]
     for each in backends(backend):
         with warnings.catch_warnings(action="error", category=pw.PrecisionWarning):
-            trainer, got = run(kind, tmp_path, "fp32", each, activation_checkpointing=True, bf16=True)
+            trainer, got = run(kind, tmp_path, "fp32", each, gradient_checkpointing=True, bf16=True)
         assert got == pytest.approx(expected, rel=1e-4, abs=1e-6)
         assert f"on {each}" in pw.describe(trainer.model)
 
@@ -103,8 +101,7 @@ def test_checkpoints_rotate_load_with_from_pretrained_and_give_the_best_model(ba
     own = trainer.evaluate
     trainer.evaluate = lambda *a, **k: own(*a, **k) | {"eval_step_score": abs(trainer.state.global_step - 2)}
     trainer.add_callback(Watch())
-    with eager():
-        pw.wrap_trainer(trainer, "bf16_sr", backend).train()
+    pw.wrap_trainer(trainer, "bf16_sr", backend).train()
     trainer.save_model(tmp_path / "final")
     dist.barrier()
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-4"]

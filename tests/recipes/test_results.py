@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.inkling import modeling_inkling
 
 from recipes.tokenizer import byte_tokenizer
 from tests.architectures import tiny_config
@@ -85,6 +86,10 @@ def test_a_merge_into_tied_embeddings_equals_the_adapters(tmp_path, base, target
     assert not merged.config.tie_word_embeddings
 
 
+@pytest.mark.skipif(
+    not hasattr(modeling_inkling, "InklingNormedEmbedding"),
+    reason="this transformers normalises after the layer",
+)
 def test_a_merge_that_would_differ_is_refused_before_training(tmp_path, base):
     """Inkling's embedding layer normalises what it looks up. Gemma's only scales it, which peft allows for."""
     arguments = f"{base} max_steps=1 sample_tokens=0 policy=fp32 lora.merge=true lora.targets=[embed_tokens]"
