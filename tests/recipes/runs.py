@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from hydra._internal.hydra import Hydra
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -49,7 +50,10 @@ def run(folder, arguments, recipe="full_finetune"):
     main = importlib.import_module(f"recipes.{recipe}").main
     argv = [recipe, *([f"output_dir={folder}"] if folder else []), *arguments.split()]
     output, error = io.StringIO(), None
+    # Hydra composes the config a second time only to read hydra.mode, which is much of a short run.
+    no_mode = mock.patch.object(Hydra, "get_mode", return_value=None)
     with (
+        contextlib.nullcontext() if "hydra" in arguments else no_mode,
         mock.patch.object(sys, "argv", argv),
         contextlib.redirect_stdout(output),
         warnings.catch_warnings(record=True, action="always") as caught,
