@@ -117,6 +117,18 @@ class GradientInComputeDtype:
         return self.param_dtype or self.orig_dtype
 
 
+# torch.compile
+
+
+def function_output(output: Tensor) -> Tensor:
+    """What the forward of an `autograd.Function` should return, if it may be compiled.
+
+    torch 2.11 gives zero gradients, with no error, if the output is also an earlier result, as after `add_`.
+    A copy is a tensor of its own while it is traced, and Inductor then removes it.
+    """
+    return output.clone() if torch.compiler.is_compiling() else output
+
+
 # Activation checkpointing
 
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from precisionwrap.base import versions
+
 # A plain dict, which torch.compile reads as a constant. It would trace into a cached function.
 _HAS_KERNEL: dict[tuple[str, torch.dtype], bool] = {}
 
@@ -54,7 +56,7 @@ class _UnroundedLinear(torch.autograd.Function):
         to_rows, to_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(rows if to_weight else None, weight if to_rows else None)
         ctx.dtype = weight.dtype
-        return unrounded_product(rows, weight.T, bias)
+        return versions.function_output(unrounded_product(rows, weight.T, bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
