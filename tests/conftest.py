@@ -1,6 +1,7 @@
 """Groups of real ranks, started once and shared by the tests."""
 
 import compileall
+import gc
 import os
 
 import pytest
@@ -36,6 +37,10 @@ def pytest_sessionstart(session):
 
 def pytest_runtest_logstart():
     set_survivors_aside()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
 
 
 @pytest.fixture(scope="session")

@@ -117,6 +117,17 @@ class GradientInComputeDtype:
         return self.param_dtype or self.orig_dtype
 
 
+# torch.optim
+
+
+def state_before_a_step(optimizer: torch.optim.Optimizer, weight: Tensor) -> dict[str, Any]:
+    """What `step` expects to find for a new weight. In torch 2.11 only Adagrad's constructor makes its state."""
+    if not isinstance(optimizer, torch.optim.Adagrad):
+        return {}
+    start = optimizer.defaults["initial_accumulator_value"]
+    return torch.optim.Adagrad([weight], initial_accumulator_value=start).state[weight]
+
+
 # torch.compile
 
 

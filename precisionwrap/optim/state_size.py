@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precisionwrap.base import torch_private
+from precisionwrap.base import torch_private, versions
 from precisionwrap.base.nested import tensors_in
 from precisionwrap.errors import warn
 from precisionwrap.libraries import torchao
@@ -60,6 +60,7 @@ def _state_after_a_step(optimizer: Optimizer, group: Group, weight: Tensor) -> S
     vars(twin).update(vars(optimizer))
     plainly = {option: False for option in ("fused", "foreach", "capturable") if option in group}
     twin.param_groups, twin.state = [{**group, **plainly, "params": [weight]}], defaultdict(dict)
+    twin.state[weight] = versions.state_before_a_step(optimizer, weight)
     weight.grad = torch.empty_like(weight)
     with torch_private.without_step_hooks(twin), torch_private.MetaReadsAsOne():
         type(twin).step(twin)
