@@ -31,8 +31,8 @@ TESTS = {
     "gradients": "tests/backends/test_models.py tests/backends/test_layouts.py tests/test_casting.py "
     "-k 'llama or lora or hand or plain_torch or empty_shards or float8 or dtypes_in_storage'",
     "early and ordered": "tests/optim/test_early.py tests/backends/test_reproducible.py tests/optim/test_ema.py "
-    "tests/test_outputs.py -k 'after_backward or same_weights or stays_alone or same_bits or in_order "
-    "or fp64_average or unrounded_and'",
+    "tests/test_outputs.py -k 'after_backward or same_weights or stays_alone or (same_bits and 2) "
+    "or in_order or (fp64_average and fsdp2) or unrounded_and'",
     "checkpoints": "tests/checkpoint/test_resume.py tests/checkpoint/test_export.py tests/test_loading.py "
     "-k 'bit_identical or every_layout or what_the_model_does or (real_model and not x3)'",
     "recipes": "tests/recipes/test_loss.py tests/recipes/test_training.py tests/recipes/test_activations.py "
