@@ -2,6 +2,8 @@
 
     python scripts/convergence.py finetune GSM8K_DIR --out runs.jsonl --model distilbert/distilgpt2 --seeds 0 1 2
     python scripts/convergence.py scratch GSM8K_DIR --out runs.jsonl --steps 2000 --lr 2e-3
+    python scripts/convergence.py scratch GSM8K_DIR --out runs.jsonl --steps 500 --lr 2e-3 --spikes
+    python scripts/convergence.py scratch GSM8K_DIR --out runs.jsonl --steps 500 --lr 2e-3 --muon
     python scripts/convergence_report.py runs.jsonl
 
 GSM8K_DIR holds train.jsonl and test.jsonl. Each finished run appends one line to the output.
@@ -30,13 +32,17 @@ Batch = tuple[Tensor, int]  # token ids, and how many of the last ones are targe
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "fp32_master, no dither": ("fp32_master", {"dither": False}),
     "torchao stochastic": ("bf16_pure", {}),
+    "fp32, no clipping": ("fp32", {"clip": {"max_norm": None}}),
     "fp8": ("fp8", {"float8": {"emulate": True}}),
 }
-SHARED = ["fp32", "fp32_master", "bf16_master24", "bf16_sr", "bf16_8bit", "bf16_pure"]
+SHARED = ["fp32", "fp32_master", "bf16_master24", "bf16_sr", "bf16_8bit", "bf16_lean", "bf16_pure"]
 DEFAULTS = {
     "finetune": [*SHARED, "fp32_master, no dither", "torchao stochastic"],
     "scratch": [*SHARED, "bf16_autocast", "fp16_master", "fp8"],
+    "spikes": ["fp32", "bf16_8bit", "bf16_lean", "fp32, no clipping"],
+    "muon": ["fp32", "fp32_master", "bf16_sr", "bf16_pure"],
 }
+SPIKE, SPIKE_EVERY = 1000, 50  # what a planted spike multiplies a step's loss by, and how often
 MAX_TOKENS, HELD_OUT = 128, 32
 
 
@@ -77,20 +83,30 @@ def shuffled(batches: list[Batch], seed: int) -> Iterator[Batch]:
         yield from order.sample(batches, len(batches))
 
 
+def optimizers_for(model: Any, variant: str, args: argparse.Namespace) -> list[torch.optim.Optimizer]:
+    options = {"lr": args.lr, "weight_decay": 0.0}
+    if variant == "torchao stochastic":
+        from torchao.optim import _AdamW
+
+        return [_AdamW(model.parameters(), bf16_stochastic_round=True, **options)]
+    if not args.muon:
+        return [torch.optim.AdamW(model.parameters(), fused=True, **options)]
+    outer = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    not_hidden = {module.weight for module in (*outer, model.get_output_embeddings())}
+    hidden = dict.fromkeys(p for p in model.parameters() if p.ndim == 2 and p not in not_hidden)
+    return [
+        torch.optim.Muon(list(hidden), adjust_lr_fn="match_rms_adamw", **options),
+        torch.optim.AdamW([p for p in model.parameters() if p not in hidden], fused=True, **options),
+    ]
+
+
 def train(
     build: Callable[[], nn.Module], data: list[list[Batch]], variant: str, seed: int, args: argparse.Namespace
 ) -> dict[str, Any]:
     torch.manual_seed(seed)
     preset, overrides = VARIANTS.get(variant, (variant, {}))
     model = pw.wrap_model(build().eval(), pw.load_policy(preset, seed=seed, **overrides))  # eval: no dropout
-    inner: torch.optim.Optimizer
-    if variant == "torchao stochastic":
-        from torchao.optim import _AdamW
-
-        inner = _AdamW(model.parameters(), lr=args.lr, weight_decay=0.0, bf16_stochastic_round=True)
-    else:
-        inner = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0.0, fused=True)
-    optimizer = pw.wrap_optimizer(inner, model)
+    optimizer = pw.wrap_optimizer(optimizers_for(model, variant, args), model)
     schedule = None
     if args.task == "scratch":
         schedule = transformers.get_cosine_schedule_with_warmup(optimizer, args.steps // 20, args.steps)
@@ -99,7 +115,8 @@ def train(
     curve = {0: held_out_loss(model, data[1])}
     for step, batch in zip(range(1, args.steps + 1), shuffled(data[0], seed), strict=False):
         loss, count = loss_sum(model, batch)
-        optimizer.backward(loss / count)
+        is_spike = args.spikes and step % SPIKE_EVERY == SPIKE_EVERY // 2
+        optimizer.backward(loss / count * (SPIKE if is_spike else 1))
         optimizer.step()
         optimizer.zero_grad()
         if schedule:
@@ -107,7 +124,7 @@ def train(
         if step in marks:
             curve[step] = held_out_loss(model, data[1])
     return {
-        "model": args.model,
+        "model": args.model + (", with Muon" if args.muon else "") + (", with spikes" if args.spikes else ""),
         "lr": args.lr,
         "steps": args.steps,
         "variant": variant,
@@ -118,7 +135,7 @@ def train(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("task", choices=list(DEFAULTS))
+    parser.add_argument("task", choices=["finetune", "scratch"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -127,7 +144,12 @@ def main() -> None:
     parser.add_argument("--evaluations", type=int, default=1)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--variants", nargs="+")
+    parser.add_argument("--muon", action="store_true", help="for the hidden matrices; AdamW takes the rest")
+    parser.add_argument(
+        "--spikes", action="store_true", help=f"multiply one loss in {SPIKE_EVERY} by {SPIKE}"
+    )
     args = parser.parse_args()
+    variants = args.variants or DEFAULTS["muon" if args.muon else "spikes" if args.spikes else args.task]
     warnings.simplefilter("ignore", PrecisionWarning)  # bf16_pure is here to lose
 
     splits = [read_pairs(args.data / name) for name in ("train.jsonl", "test.jsonl")]
@@ -150,7 +172,7 @@ def main() -> None:
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes))
 
     for seed in args.seeds:
-        for variant in args.variants or DEFAULTS[args.task]:
+        for variant in variants:
             line = json.dumps(train(build, data, variant, seed, args))
             print(line)
             with args.out.open("a") as file:
