@@ -21,6 +21,7 @@ from precisionwrap.errors import warn
 from recipes.errors import RecipeError
 from recipes.job import Job
 from recipes.reproducible import threads_that_matter
+from recipes.optimizers import option_names
 
 DEMO_STEPS = 30
 
@@ -63,7 +64,7 @@ def resume(job: Job, model: nn.Module, optimizer: Optimizer) -> tuple[Progress, 
         return Progress(), None
     # The command line outranks the checkpoint, which brings its own weight decay and betas.
     asked = [
-        {k: v for k, v in group.items() if k in {"weight_decay", *job.config.optimizer.options}}
+        {k: v for k, v in group.items() if k in option_names(job.config.optimizer)}
         for group in optimizer.param_groups
     ]
     path, extra, damaged = _load_newest_whole(job, model, optimizer)

@@ -40,12 +40,17 @@ def method_for(optimizer: Optimizer, policy: Policy, tensors: Iterable[TensorPla
     if rules.find_rule(optimizer) and (has_update_rule(policy) or policy.param_dtype == torch.float32):
         rules.rule_for(optimizer, policy)
         return Method.KERNEL
+    refuse_int8(optimizer, tensors)
+    return Method.PIECES if kind is Kind.ELEMENTWISE else Method.WHOLE
+
+
+def refuse_int8(optimizer: Optimizer, tensors: Iterable[TensorPlan]) -> None:
+    """For an optimizer that our kernel does not stand for."""
     if any(tensor.state_dtype == torch.int8 for tensor in tensors):
         raise PolicyError(
-            f"The policy's state_dtype: int8 holds only the moments of torch's Adam and AdamW, and not {name}'s "
-            "state. Set state_dtype: bfloat16, or use bf16_sr."
+            "The policy's state_dtype: int8 holds only the moments of torch's Adam and AdamW, and not "
+            f"{type(optimizer).__name__}'s state. Set state_dtype: bfloat16, or use bf16_sr."
         )
-    return Method.PIECES if kind is Kind.ELEMENTWISE else Method.WHOLE
 
 
 def _way_out(optimizer: Optimizer) -> str:

@@ -158,11 +158,12 @@ def _make_part(optimizer: Optimizer, runtimes: list[Runtime], groups: dict[Shard
             guards.refuse_shape_dependent(optimizer, runtime)
         elif method is Method.WHOLE:
             exchange.layouts_of(runtime)  # it reads from the device, which a step should not
-    if optimizer not in _adopted:
+    is_known = kind_of(optimizer) is not Kind.UNKNOWN
+    if is_known and optimizer not in _adopted:
         _adopted.add(optimizer)
         for shard in groups:
             state.adopt(optimizer, shard)
-    return Part(optimizer, runtimes, list(groups), groups, method, kind_of(optimizer) is not Kind.UNKNOWN)
+    return Part(optimizer, runtimes, list(groups), groups, method, steps_in_pieces=is_known)
 
 
 def _copied_to(device: torch.device, value: Any) -> Any:

@@ -7,7 +7,7 @@ those tensors' workers, which step them whole and send the results back.
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,7 +71,8 @@ def _take_round(task: Task, workers: Round, layout: Layout) -> None:
     # State that is new, or on the host, has to be described to the other ranks. They agree on whether any is,
     # since all hold state of the same form.
     is_new = any(not (piece.moments or piece.rest) for piece in local.values())
-    on_host = not all(state.is_device_tensor(v) for piece in local.values() for v in piece.rest.values())
+    device = layout.world.device
+    on_host = not all(_travels(value, device) for piece in local.values() for value in piece.rest.values())
 
     mine = _collect(local, workers, layout)
     with layout.world.together() if is_new else nullcontext():
@@ -148,9 +149,9 @@ def _unsharded(piece: Piece) -> list[Tensor]:
     return [tensor for tensor in tensors if _travels(tensor, piece.weight.device)]
 
 
-def _travels(tensor: Tensor, device: torch.device) -> bool:
+def _travels(value: Any, device: torch.device) -> bool:
     """Whether it is sent with the weights. Otherwise its value is a part of the form."""
-    return state.is_device_tensor(tensor) and tensor.device == device
+    return state.is_device_tensor(value) and value.device == device
 
 
 def _empty_whole(piece: Piece) -> Piece:

@@ -11,7 +11,7 @@ from precisionwrap.base import torch_private, versions
 from precisionwrap.base.nested import tensors_in
 from precisionwrap.errors import warn
 from precisionwrap.libraries import torchao
-from precisionwrap.optim import state
+from precisionwrap.optim import methods, rules, state
 from precisionwrap.optim.state import Group, State
 from precisionwrap.plan.plan import TensorPlan
 
@@ -23,6 +23,8 @@ def state_bytes(optimizer: Optimizer, plan: TensorPlan) -> int:
     its first group.
     """
     owner, group = _holder(optimizer, plan)
+    if rules.find_rule(owner) is None:
+        methods.refuse_int8(owner, [plan])
     weight = torch.nn.Parameter(torch.empty(plan.shape, dtype=torch.float32, device="meta"))
     if torchao.is_its_optimizer(owner):  # its step would start the compiler
         keys = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group.get("amsgrad") else [])]

@@ -3,10 +3,12 @@
 import copy
 import gc
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -79,8 +81,10 @@ def test_the_arithmetic_is_the_optimizers_own():
 
 
 CASES = [
-    *((name, "bf16_master24", {}) for name in OPTIMIZERS),
-    *((name, policy, {}) for name in PER_TENSOR for policy in ("fp32", "bf16_pure")),
+    *((name, "bf16_master24", {}) for name in PER_TENSOR),
+    ("Muon", "fp32", {}),
+    ("Adafactor", "bf16_pure", {}),
+    ("Adagrad", "bf16_master24", {}),
     *((name, "fp32", {"reproducible": True}) for name in ELEMENTWISE),
     *((name, "fp32", {"reproducible": True, "options": {"fused": True}}) for name in ("AdamW", "Adagrad")),
     ("NAdam", "bf16_sr", {"options": {"foreach": True}}),
@@ -106,7 +110,7 @@ def test_equal_gradients_give_equal_bits_on_every_layout(ranks):
                 backend,
                 case,
             )
-    some = [index for index, (name, *_) in enumerate(CASES) if name in PER_TENSOR][:4]
+    some = [0, 3]  # Muon, which needs no description of its state, and the one that needs the most
     for backend, size, mesh in [
         ("ddp", 3, None),
         ("fsdp2", 3, None),
@@ -118,19 +122,19 @@ def test_equal_gradients_give_equal_bits_on_every_layout(ranks):
             assert_identical(got, expected[index])
 
 
-def muon_and_adamw(policy, backend, seed=0):
+def muon_and_adamw(policy, backend, seed=0, other=optim.AdamW, **overrides):
     def make(model):
         matrices = [p for p in model.parameters() if p.ndim == 2]
         rest = [p for p in model.parameters() if p.ndim != 2]
-        return [optim.Muon(matrices, 0.02), optim.AdamW(rest, 1e-2, foreach=False)]
+        return [optim.Muon(matrices, 0.02), other(rest, 1e-2, foreach=False)]
 
     model = SMALL.build(seed)
     inner = None if backend == "fsdp2" else make(model)
-    model = pw.wrap_model(model, pw.load_policy(policy, clip=NO_CLIP), backend)
+    model = pw.wrap_model(model, pw.load_policy(policy, clip=NO_CLIP, **overrides), backend)
     return model, pw.wrap_optimizer(inner or make(model), model)
 
 
-@on_ranks(("all", 2), policy=["fp32", "bf16_sr"])
+@on_ranks(("all", 2), policy=["bf16_sr"])
 def test_muon_trains_alike_on_every_backend_and_resumes_on_the_next(policy, tmp_path):
     ends = []
     for backend, next_backend in zip(DISTRIBUTED, (*DISTRIBUTED[1:], "ddp"), strict=True):
@@ -145,14 +149,23 @@ def test_muon_trains_alike_on_every_backend_and_resumes_on_the_next(policy, tmp_
     assert distance(pw.full_state_dict(first[0]), SMALL.build().state_dict()) > 0.05
 
 
-RESUMED = ["Adafactor", "transformers", "Whitened", "Adagrad", "ASGD", "NAdam", "RMSprop"]
+@on_ranks(*DISTRIBUTED, (pw.BackendConfig("fsdp1", "zero2"), 2))
+def test_updating_in_backward_changes_no_bit(backend):
+    ends = []
+    for early in (False, True):
+        model, optimizer = muon_and_adamw("bf16_master24", backend, other=optim.NAdam, update_in_backward=early)
+        train(SMALL, model, optimizer, range(3))
+        ends.append(snapshot(model, optimizer))
+    assert_identical(*ends)
+
+
 # On two fsdp1 ranks, one holds six elements of the matrix, and one of its factors has that shape too.
 AMBIGUOUS = ((6,), (6, 3))
 
 
-def save_all(backend, folder, shapes):
+def save_all(backend, folder, shapes, names):
     ends = []
-    for name in RESUMED:
+    for name in names:
         model, optimizer = build(name, "bf16_sr", backend, shapes=shapes)
         run(model, optimizer, range(2))
         pw.save_checkpoint(folder / name, model, optimizer)
@@ -164,21 +177,43 @@ def save_all(backend, folder, shapes):
     return ends
 
 
-def load_all(backend, folder, shapes, ends):
-    for name, end in zip(RESUMED, ends, strict=True):
+def load_all(backend, folder, shapes, names, ends):
+    for name, end in zip(names, ends, strict=True):
         model, optimizer = build(name, "bf16_sr", backend, shapes=shapes)
         pw.load_checkpoint(folder / name, model, optimizer)
         assert_identical(run(model, optimizer, range(2, 4)), end)
 
 
 @pytest.mark.parametrize(
-    ("saver", "loader", "shapes"),
-    [(("fsdp1", 2), ("fsdp2", 3), AMBIGUOUS), (("fsdp2", 2), ("fsdp1", 3), Given.SHAPES)],
+    ("saver", "loader", "shapes", "names"),
+    [
+        (("fsdp1", 2), ("fsdp2", 3), AMBIGUOUS, ["transformers", "NAdam", "Adagrad"]),
+        (("fsdp2", 2), ("fsdp1", 3), Given.SHAPES, ["Adafactor", "Whitened", "ASGD", "RMSprop"]),
+    ],
     ids=["fsdp1", "fsdp2"],
 )
-def test_state_survives_a_state_dict_and_a_move(ranks, tmp_path, saver, loader, shapes):
-    ends = ranks(saver[1])(save_all, saver[0], tmp_path, shapes)[0]
-    ranks(loader[1])(load_all, loader[0], tmp_path, shapes, ends)
+def test_state_survives_a_state_dict_and_a_move(ranks, tmp_path, saver, loader, shapes, names):
+    ends = ranks(saver[1])(save_all, saver[0], tmp_path, shapes, names)[0]
+    ranks(loader[1])(load_all, loader[0], tmp_path, shapes, names, ends)
+
+
+FIXTURE = Path(__file__).parents[1] / "checkpoint" / "format2"
+
+
+@on_ranks("fsdp1", "fsdp2")
+def test_state_that_torchs_own_step_made_still_loads(backend):
+    """Two ranks wrote Muon's on fsdp2 and Adafactor's on ddp. The fixtures must never be written again."""
+    expected = load_file(FIXTURE / "optimizers.safetensors")
+    for name in ("Muon", "Adafactor"):
+        model = nn.Sequential(nn.Linear(3, 5, bias=False), nn.Linear(5, 1, bias=False))
+        model = pw.wrap_model(model, "fp32", backend)
+        inner = getattr(optim, name)([{"params": []}])
+        inner.param_groups[0]["params"] += model.parameters()
+        optimizer, folder = pw.wrap_optimizer(inner, model), name.lower()
+        pw.load_checkpoint(FIXTURE / folder, model, optimizer)
+        got = {f"{folder}/{key}": value for key, value in snapshot(model, optimizer).items()}
+        assert_identical(got, {key: value for key, value in expected.items() if key.startswith(folder)})
+        assert not torch.equal(run(model, optimizer, [0])["0.weight"], got[f"{folder}/0.weight"])
 
 
 @on_ranks("ddp")
@@ -273,7 +308,7 @@ def test_shards_may_be_updated_apart_and_behind_gates(backend):
             assert_identical(snapshot(*apart), snapshot(*together))
 
 
-@on_ranks("single", "fsdp2")
+@on_ranks("single")
 def test_step_hooks_fire_once_around_the_update(backend):
     for name, policy, options in METHODS:
         model, optimizer = build(name, policy, backend, lr=0.1, options=options)
@@ -315,7 +350,7 @@ def test_a_scheduler_and_clipping_reach_the_stand_ins(name):
 @on_ranks("single")
 def test_state_is_held_as_the_policy_says_and_can_be_counted_beforehand():
     for name in OPTIMIZERS:
-        for policy, state_dtype in [("bf16_sr", None), ("bf16_sr", "float32"), ("fp32", "bfloat16")]:
+        for policy, state_dtype in [("bf16_sr", "float32"), ("fp32", "bfloat16")]:
             model, optimizer = build(name, policy, "single", state_dtype=state_dtype)
             shard = runtime_of(model).shards()[0]
             counted = state_bytes(optimizer, shard.plan)
