@@ -1,5 +1,6 @@
 """The optimizer that a config names, and its learning rate at each step."""
 
+import dataclasses
 import math
 import pkgutil
 from collections.abc import Mapping
@@ -53,27 +54,31 @@ def _at_the_ends(model: Any) -> set[nn.Parameter]:
 
 
 def _build_all(config: OptimizerConfig, groups: list[Group], hidden: set[nn.Parameter]) -> list[Optimizer]:
-    options = dict(config.options)
-    rest = options.pop("rest", None)
+    rest = config.options.get("rest")
     if rest is None:
-        return [_build(config.target, groups, config.lr, options)]
+        return [_build(config, groups)]
     if not isinstance(rest, Mapping) or "_target_" not in rest or {"lr", "weight_decay"} & rest.keys():
         raise RecipeError(
             f"optimizer.rest is {rest!r}. Give it a _target_ and that optimizer's options. It shares optimizer.lr "
             "and optimizer.weight_decay."
         )
-    rest_options = {key: value for key, value in rest.items() if key != "_target_"}
+    options = {key: value for key, value in rest.items() if key != "_target_"}
+    second = dataclasses.replace(config, target=rest["_target_"], options=options)
 
     # Muon's constructor refuses FSDP1's flat pieces, so the weights join their group afterwards.
-    first = _build(config.target, [{**groups[0], "params": []}], config.lr, options)
+    first = _build(config, [{**groups[0], "params": []}])
     first.param_groups[0]["params"] += [param for param in groups[0]["params"] if param in hidden]
     others = [{**group, "params": [p for p in group["params"] if p not in hidden]} for group in groups]
-    return [first, _build(rest["_target_"], others, config.lr, rest_options)]
+    return [first, _build(second, others)]
 
 
-def _build(target: str, groups: list[Group], lr: float, options: Mapping[str, Any]) -> Optimizer:
-    options = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
-    return pkgutil.resolve_name(target)(groups, lr=lr, **options)
+def _build(config: OptimizerConfig, groups: list[Group]) -> Optimizer:
+    options = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in config.options.items()
+        if key != "rest"
+    }
+    return pkgutil.resolve_name(config.target)(groups, lr=config.lr, **options)
 
 
 def warmup_steps(config: Config, steps: int) -> int:

@@ -20,8 +20,8 @@ from precisionwrap.checkpoint.folder import DamagedCheckpoint
 from precisionwrap.errors import warn
 from recipes.errors import RecipeError
 from recipes.job import Job
-from recipes.reproducible import threads_that_matter
 from recipes.optimizers import option_names
+from recipes.reproducible import threads_that_matter
 
 DEMO_STEPS = 30
 

@@ -153,7 +153,9 @@ def test_muon_trains_alike_on_every_backend_and_resumes_on_the_next(policy, tmp_
 def test_updating_in_backward_changes_no_bit(backend):
     ends = []
     for early in (False, True):
-        model, optimizer = muon_and_adamw("bf16_master24", backend, other=optim.NAdam, update_in_backward=early)
+        model, optimizer = muon_and_adamw(
+            "bf16_master24", backend, other=optim.NAdam, update_in_backward=early
+        )
         train(SMALL, model, optimizer, range(3))
         ends.append(snapshot(model, optimizer))
     assert_identical(*ends)
