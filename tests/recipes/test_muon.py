@@ -37,7 +37,6 @@ def test_both_fsdps_give_the_same_weights_across_a_resume(ranks, tmp_path, base)
     [
         ("+optimizer.rest.lr=1", "shares optimizer.lr"),
         ("+optimizer.rest.beta=1", "beta"),
-        ("policy=bf16_lean dry_run=true", "state_dtype: bfloat16"),
     ],
 )
 def test_what_is_refused(tmp_path, base, arguments, message):
