@@ -1,5 +1,6 @@
 """The order of a GPU's streams, checked on a CPU. Planted faults show that the check can fail."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 from unittest import mock
 
@@ -11,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import precisionwrap as pw
+from precisionwrap.backends import ordered
 from precisionwrap.base import torch_private
 from tests.backends import streams
 from tests.helpers import DEVICE, DISTRIBUTED, SHARDED, eager, on_ranks, rank
@@ -23,16 +25,17 @@ class Case(NamedTuple):
     shard: str = "zero3"
     mesh: tuple[int, ...] = (2,)
     recompute: bool = False
+    is_large: bool = False  # ordered sums treat each tensor as they would a large one
 
 
 CASES = {
-    "fp32_master": Case(pw.load_policy("fp32_master"), recompute=True),
-    "fp16_master": Case(pw.load_policy("fp16_master", loss_scale=8), shard="zero2"),
+    "fp16_master": Case(pw.load_policy("fp16_master", loss_scale=8), shard="zero2", recompute=True),
     "bf16_master24": Case(pw.load_policy("bf16_master24")),
+    "bf16_lean": Case(pw.load_policy("bf16_lean")),
+    "reproducible": Case(pw.load_policy("fp32_master", reproducible=True)),
+    "reproducible_lean": Case(pw.load_policy("bf16_lean", reproducible=True), shard="zero2", is_large=True),
 }
-HYBRID_CASES = {
-    "bf16_master24": Case(pw.load_policy("bf16_master24"), mesh=(2, 2)),
-}
+HYBRID_CASES = {"bf16_lean": Case(pw.load_policy("bf16_lean", accumulate_dtype="float32"), mesh=(2, 2))}
 
 
 class Net(nn.Module):
@@ -56,7 +59,8 @@ def races_in(backend, case):
     torch.manual_seed(rank())
     mesh = init_device_mesh("cpu", case.mesh)
     options = {"average": False} if case.policy.reproducible else {}
-    with streams.simulated_streams() as races, eager():  # a kernel's reads and writes cannot be seen
+    sizes = mock.patch.multiple(ordered, BUCKET=1, SMALL=0) if case.is_large else nullcontext()
+    with streams.simulated_streams() as races, sizes, eager():  # a kernel's reads and writes cannot be seen
         model = pw.wrap_model(
             Net(case.recompute), case.policy, {"name": backend, "shard": case.shard}, mesh=mesh
         )
@@ -93,6 +97,12 @@ def test_it_finds_our_end_of_backward_ahead_of_torchs(backend):
     with mock.patch.object(torch_private, "after_backward", queue_once):
         found = races_in(backend, CASES["bf16_master24"])
     assert "under precisionwrap/runtime/accumulate.py" in found
+
+
+@on_ranks("fsdp1")
+def test_it_finds_an_ordered_sum_that_does_not_wait(backend):
+    with mock.patch.object(streams.Work, "wait"):
+        assert "does not wait for c10d.alltoall" in races_in(backend, CASES["reproducible"])
 
 
 @on_ranks(("any", 2), fault=["none", "no wait", "freed early"])
