@@ -3,10 +3,12 @@
 import copy
 import gc
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -195,6 +197,25 @@ def load_all(backend, folder, shapes, names, ends):
 def test_state_survives_a_state_dict_and_a_move(ranks, tmp_path, saver, loader, shapes, names):
     ends = ranks(saver[1])(save_all, saver[0], tmp_path, shapes, names)[0]
     ranks(loader[1])(load_all, loader[0], tmp_path, shapes, names, ends)
+
+
+FIXTURE = Path(__file__).parents[1] / "checkpoint" / "format2"
+
+
+@on_ranks("fsdp1", "fsdp2")
+def test_state_that_torchs_own_step_made_still_loads(backend):
+    """Two ranks wrote Muon's on fsdp2 and Adafactor's on ddp. The fixtures must never be written again."""
+    expected = load_file(FIXTURE / "optimizers.safetensors")
+    for name in ("Muon", "Adafactor"):
+        model = nn.Sequential(nn.Linear(3, 5, bias=False), nn.Linear(5, 2, bias=False))
+        model = pw.wrap_model(model, "fp32", backend)
+        inner = getattr(optim, name)([{"params": []}])
+        inner.param_groups[0]["params"] += model.parameters()
+        optimizer, folder = pw.wrap_optimizer(inner, model), name.lower()
+        pw.load_checkpoint(FIXTURE / folder, model, optimizer)
+        got = {f"{folder}/{key}": value for key, value in snapshot(model, optimizer).items()}
+        assert_identical(got, {key: value for key, value in expected.items() if key.startswith(folder)})
+        assert not torch.equal(run(model, optimizer, [0])["0.weight"], got[f"{folder}/0.weight"])
 
 
 @on_ranks("ddp")
