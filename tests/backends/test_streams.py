@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import precisionwrap as pw
 from precisionwrap.backends import ordered
+from precisionwrap.backends.fsdp2 import Fsdp2
 from precisionwrap.base import torch_private
 from tests.backends import streams
 from tests.helpers import DEVICE, DISTRIBUTED, SHARDED, eager, on_ranks, rank
@@ -97,6 +98,12 @@ def test_it_finds_our_end_of_backward_ahead_of_torchs(backend):
     with mock.patch.object(torch_private, "after_backward", queue_once):
         found = races_in(backend, CASES["bf16_master24"])
     assert "under precisionwrap/runtime/accumulate.py" in found
+
+
+@on_ranks("fsdp2")
+def test_it_finds_an_early_update_ahead_of_its_reduction(backend):
+    with mock.patch.object(Fsdp2, "_stream_of_reductions", streams.current_stream):
+        assert "under precisionwrap/numerics/" in races_in(backend, CASES["bf16_lean"])
 
 
 @on_ranks("fsdp1")
