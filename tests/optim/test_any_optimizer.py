@@ -161,10 +161,6 @@ def test_updating_in_backward_changes_no_bit(backend):
     assert_identical(*ends)
 
 
-# On two fsdp1 ranks, one holds six elements of the matrix, and one of its factors has that shape too.
-AMBIGUOUS = ((6,), (6, 3))
-
-
 def save_all(backend, folder, shapes, names):
     ends = []
     for name in names:
@@ -189,7 +185,7 @@ def load_all(backend, folder, shapes, names, ends):
 @pytest.mark.parametrize(
     ("saver", "loader", "shapes", "names"),
     [
-        (("fsdp1", 2), ("fsdp2", 3), AMBIGUOUS, ["transformers", "NAdam", "Adagrad"]),
+        (("fsdp1", 2), ("fsdp2", 3), ((6,), (6, 3)), ["transformers", "NAdam", "Adagrad"]),
         (("fsdp2", 2), ("fsdp1", 3), Given.SHAPES, ["Adafactor", "Whitened", "ASGD", "RMSprop"]),
     ],
     ids=["fsdp1", "fsdp2"],
