@@ -33,7 +33,7 @@ def _pieces(task: Task, shard: Shard, limit: int) -> Iterator[Piece]:
         return
     weight, hidden = shard.local, shard.hidden
     moments, rest = stand_ins.stored_moments(task, shard)
-    # A CPU's kernels round differently in a loop's vector body and in its scalar tail. So a piece takes the
+    # A CPU's kernel may round differently in a loop's vector body and in its scalar tail. So a piece takes the
     # place that it would have in a chunk of the whole tensor, and gives the same bits however that is sharded.
     keeps_place = weight.is_cpu or task.policy.reproducible
     for start, stop in noise.chunks(shard.start, shard.stop, limit):
