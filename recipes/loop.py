@@ -197,7 +197,8 @@ class Loop:
             require_isolation(self.model, self.collate)
         self.model.train()
         if self.job.config.policy.reproducible:
-            require_constant_buffers(self.model, self.collate([self.job.data.train[0]]).inputs)
+            batch = self.collate([self.job.data.train[0]])
+            require_constant_buffers(self.model, lambda: self.loss(self.model, batch))
 
     def _warn_if_not_learning(self, metrics: dict[str, Any]) -> None:
         lost = metrics.get("lost_updates", 0)

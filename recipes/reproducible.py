@@ -1,7 +1,7 @@
 """What `policy.reproducible` assumes of a loop: one thread count, deterministic kernels, no state in buffers."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -59,10 +59,10 @@ def deterministic_kernels() -> Iterator[None]:
 
 
 @torch.no_grad()
-def require_constant_buffers(model: nn.Module, inputs: dict[str, Tensor]) -> None:
+def require_constant_buffers(model: nn.Module, forward: Callable[[], object]) -> None:
     """A buffer that a training forward changes would hold the history of its own rank's micro-batches."""
     before = {name: _bytes(buffer).clone() for name, buffer in model.named_buffers()}
-    model(**inputs, use_cache=False)
+    forward()
     changed = [
         name for name, buffer in model.named_buffers() if not torch.equal(_bytes(buffer), before[name])
     ]

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # The pages on the doctor and the recipes are run by those parts' own tests.
 LIBRARY = ("README", "api", "backends", "checkpoints", "choosing-a-policy", "ema", "migrating", "policy")
-LIBRARY += ("lean", "optimizers", "reproducible")
+LIBRARY += ("fp32-logits", "lean", "optimizers", "reproducible")
 SNIPPETS = [
     pytest.param(code, id=page.stem)
     for page in PAGES

@@ -50,8 +50,9 @@ def refuse_unhonoured(trainer: Any, policy: Policy) -> None:
 def widen_trl_kernel(model: nn.Module) -> None:
     """Have trl's kernel give this wrapped model fp32 logits, if the policy gives them to its head."""
     runtime, head = runtime_of(model), output_head(modules.unwrapped(model))
-    is_kept = head in runtime.plan.kept
-    if not is_kept and head not in runtime.plan.fp32_outputs:
+    layers = set() if head is None else set(head.modules())  # peft may have put the real one inside
+    is_kept = not layers.isdisjoint(runtime.plan.kept)
+    if not is_kept and layers.isdisjoint(runtime.plan.fp32_outputs):
         return
     utils = sys.modules.get(_TRL_MODULE)
     if not hasattr(utils, _TRL_KERNEL):

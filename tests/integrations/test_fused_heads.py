@@ -1,5 +1,6 @@
 """trl's losses never call the head, and still get the logits that the policy asks for."""
 
+import peft
 import pytest
 import torch
 
@@ -33,6 +34,14 @@ def test_trls_kernel_has_fp32_logits_where_the_head_has(backend, setting, tmp_pa
     assert history[1] > 0
     for model in [trainer.model, *([trainer.ref_model] if kind == "dpo" else [])]:
         assert gap(model) < 2e-6
+
+
+@on_ranks("single")
+def test_a_head_that_peft_trains_a_copy_of(backend, tmp_path):
+    policy = pw.load_policy("fp32_master", keep_fp32={"outputs": ["lm_head.modules_to_save.default"]})
+    adapters = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], task_type="CAUSAL_LM")
+    trainer, _ = run("sft", tmp_path, policy, backend, max_steps=1, trainer_options={"peft_config": adapters})
+    assert gap(trainer.model) < 2e-6
 
 
 @on_ranks("single")

@@ -29,6 +29,8 @@ def test_commands(tmp_path, data, block):
     for recipe, arguments in commands(block):
         if "model=tiny" not in arguments:  # it needs the hub or many ranks, so it is only planned
             arguments += " model=llama3_1_8b nproc=16 dry_run=true"
+        elif "nproc=" in arguments:  # starting ranks is slow, and has tests of its own
+            arguments += " dry_run=true"
         done = run(None, arguments, recipe)
         assert done.error is None and "bytes per parameter" in done.output
 
