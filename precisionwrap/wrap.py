@@ -12,6 +12,7 @@ from precisionwrap.backends.reduction import Reduction
 from precisionwrap.base.world import World, connect
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.libraries import torchao
+from precisionwrap.optim.clip import watch_torch_clipping
 from precisionwrap.optim.guards import watch_stock_optimizers
 from precisionwrap.optim.norm import require_exact_norm
 from precisionwrap.plan import float8
@@ -91,6 +92,8 @@ def wrap_model(
     runtime = Runtime(model, policy, plan, wrapper)
     install_entries(runtime, methods)
     watch_stock_optimizers()
+    if policy.update_in_backward:
+        watch_torch_clipping()
     if world.size > 1:
         forbid_outer_ddp(model)
     wrapped = WrappedModel(runtime)

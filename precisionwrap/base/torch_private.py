@@ -1,5 +1,6 @@
 """The private torch names used outside the backends, so that an upgrade has one place to look."""
 
+import functools
 import sys
 import traceback
 from collections import OrderedDict
@@ -165,6 +166,19 @@ def allow_side_effects_in_compiled_checkpoints() -> None:
     import torch._dynamo
 
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
+def before_torch_clips(check: Callable[[list[Tensor]], None]) -> None:
+    """Show `check` the parameters of each call of torch's `clip_grad_norm_`, however it was imported."""
+    clip = nn.utils.clip_grad._clip_grads_with_norm_
+
+    @functools.wraps(clip)
+    def checked(parameters: Any, *args: Any, **kwargs: Any) -> None:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        check(parameters)
+        clip(parameters, *args, **kwargs)
+
+    nn.utils.clip_grad._clip_grads_with_norm_ = checked
 
 
 def compile_is_disabled() -> bool:

@@ -1,6 +1,7 @@
 """Clipping by hand, ahead of `step()` or in a loop with a stock optimizer."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from precisionwrap.base import torch_private
 from precisionwrap.optim.norm import joint_norm, measure
 from precisionwrap.policy import fields
+from precisionwrap.runtime import registry
 from precisionwrap.runtime.gradients import Measurement
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.shard import Shard
@@ -89,3 +91,19 @@ def clip_by_value(runtimes: Sequence[Runtime], shards: list[Shard], limit: float
             grad.clamp_(-limit, limit)
     for runtime in runtimes:
         runtime.gradients.mark_clipped(shards, measured)
+
+
+@functools.cache
+def watch_torch_clipping() -> None:
+    """Under `update_in_backward`, torch's own `clip_grad_norm_` would find no gradients and report a norm of 0."""
+    torch_private.before_torch_clips(_refuse_if_used_up)
+
+
+def _refuse_if_used_up(params: list[Tensor]) -> None:
+    chosen = {id(param) for param in params}
+    for runtime in filter(None, dict.fromkeys(map(registry.runtime_for, params))):
+        runtime.gradients.early.refuse(
+            "torch's clip_grad_norm_",
+            (shard for shard in runtime.gradients.trainable if id(shard.param) in chosen),
+            f"{_WAY_OUT} optimizer.last_step has the norm.",
+        )

@@ -82,10 +82,16 @@ def on_one_process(ranks):
     return {name: result for (_, name), result in ranks(1)(run_cases, ["single"], list(CASES))[0].items()}
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 6])
-def test_any_layout_gives_the_same_bits(ranks, on_one_process, size):
+# Ranks, and the cases that they run without `--all-layouts`.
+QUICK = {1: ["bf16_sr"], 2: ["bf16_8bit"], 3: ["fp32_master", "fp16_master", "bf16_lean"], 6: []}
+
+
+@pytest.mark.parametrize("size", QUICK)
+def test_any_layout_gives_the_same_bits(ranks, on_one_process, size, pytestconfig):
+    if not (names := list(CASES) if pytestconfig.option.all_layouts else QUICK[size]):
+        pytest.skip("it takes a minute, so it needs --all-layouts")
     assert any("skipped=True" in report for report in on_one_process["fp16_master"][1])
-    for (backend, name), (weights, reports) in ranks(size)(run_cases, DISTRIBUTED, list(CASES))[0].items():
+    for (backend, name), (weights, reports) in ranks(size)(run_cases, DISTRIBUTED, names)[0].items():
         assert reports == on_one_process[name][1], (backend, name)
         assert_identical(weights, on_one_process[name][0])
 

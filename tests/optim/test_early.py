@@ -240,6 +240,7 @@ def test_what_would_come_too_late_is_refused(backend, tmp_path):
     refused = {
         "no_sync": lambda: optimizer.backward(torch.ones((), requires_grad=True)),
         "max_growth": lambda: pw.clip_grad_norm_(model, 1.0),
+        "torch's clip_grad_norm_": lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
         "step.. first": optimizer.zero_grad,
         "zero_grad": model.zero_grad,
         "Save after": lambda: pw.save_checkpoint(tmp_path, model, optimizer),
