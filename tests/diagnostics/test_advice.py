@@ -96,6 +96,12 @@ def test_bf16_sr_is_not_offered_where_it_failed_or_may_refuse_the_optimizer(
     assert '"fp32_master"' in findings(tmp_path)["lost-updates"].lines[1]
 
 
+def test_bf16_sr_is_offered_for_any_of_torchs_optimizers(tmp_path: Path) -> None:
+    model = Net().bfloat16()
+    watch(lambda: train(model, torch.optim.RMSprop(model.parameters(), 1e-7)), tmp_path)
+    assert '"bf16_sr"' in findings(tmp_path)["lost-updates"].lines[1]
+
+
 def test_no_policy_is_offered_for_steps_too_small_for_float32(tmp_path: Path) -> None:
     watch(lambda: cases.CASES["steps_too_small_for_fp32"].train(True), tmp_path)
     finding = findings(tmp_path)["lost-updates"]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from precisionwrap.diagnostics.checks.finding import Finding
 from precisionwrap.diagnostics.records import Framework
 from precisionwrap.diagnostics.run import Run
+from precisionwrap.optim.kinds import ELEMENTWISE
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ _TOO_SMALL_FOR_FLOAT32 = Advice(
 )
 _IMPORT = "import precisionwrap as pw"
 # The optimizers that `bf16_sr` is sure to take.
-_WITH_AN_UPDATE_RULE = {"Adam", "AdamW", "SGD"}
+_WITH_AN_UPDATE_RULE = {"AdamW", "Muon", "Adafactor", *(kind.__name__ for kind in ELEMENTWISE)}
 
 
 def with_advice(findings: list[Finding], run: Run) -> list[Finding]:

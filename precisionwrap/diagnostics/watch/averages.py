@@ -20,6 +20,7 @@ from precisionwrap.diagnostics.records import Array, Average, Record
 from precisionwrap.diagnostics.watch import internals, sampling
 from precisionwrap.diagnostics.watch.inventory import Inventory, Weight, on_the_heap
 from precisionwrap.optim import lost
+from precisionwrap.optim.ema import Ema
 from precisionwrap.policy.fields import dtype_name
 
 _SEARCH_AT_STEP = 2  # some averages are only made after the first step
@@ -78,12 +79,13 @@ class AverageWatch:
         for name in lost.evenly_chosen(matrices):
             probed[weights[name].param.shape].append(name)
 
-        found = on_the_heap((Tensor, torch.optim.Optimizer))
+        found = on_the_heap((Tensor, torch.optim.Optimizer, Ema))
         in_training = [(weight.param, weight.param.grad) for weight in weights.values()]
         states = [dict(vars(o).get("state", {})) for o in found if isinstance(o, torch.optim.Optimizer)]
-        seen = {
-            _address(tensor) for tensor in tensors_in((in_training, states)) if internals.has_values(tensor)
-        }
+        # Ours rounds without bias. At a high decay, a few steps would not be enough to show that.
+        ours = [vars(ema).get("_values", {}) for ema in found if isinstance(ema, Ema)]
+        known = tensors_in((in_training, states, ours))
+        seen = {_address(tensor) for tensor in known if internals.has_values(tensor)}
         copies = []
         for tensor in found:
             if not internals.has_values(tensor) or tensor.dtype not in sampling.HALVES or not tensor.is_leaf:

@@ -153,7 +153,7 @@ class Inventory:
                 (m, name, Weight(piece, m)) for m, name, piece in observe.weights(root) if self._is_new(piece)
             ]
         else:
-            found = [(*s.plan.slots[s.name], _managed(s, runtime)) for s in runtime.shards()]
+            found = [(*s.plan.slots[s.name], managed(s, runtime)) for s in runtime.shards()]
             found = [entry for entry in found if self._is_new(entry[2].piece)]
         if not found:
             return
@@ -174,7 +174,7 @@ class Inventory:
         self._params.add(id(weight.param))
 
 
-def _managed(shard: Shard, runtime: Runtime) -> Weight:
+def managed(shard: Shard, runtime: Runtime) -> Weight:
     piece = Piece(shard.param, tuple(shard.shape), (shard.start,), (shard.stop - shard.start,))
     piece.compute, piece.reduce = shard.plan.compute, runtime.policy.reduce_dtype
     return Weight(piece, shard.plan.slots[shard.name][0], shard, runtime.policy)

@@ -17,6 +17,7 @@ from precisionwrap.diagnostics.records import Framework, Record
 from precisionwrap.diagnostics.watch import internals, rounding, sampling, script, updates
 from precisionwrap.diagnostics.watch.averages import AverageWatch
 from precisionwrap.diagnostics.watch.collectives import GatherWatch, note_sum
+from precisionwrap.diagnostics.watch.early import EarlyWatch
 from precisionwrap.diagnostics.watch.forward import ForwardWatch
 from precisionwrap.diagnostics.watch.gradients import GradientWatch
 from precisionwrap.diagnostics.watch.inventory import Inventory, on_the_heap
@@ -47,6 +48,7 @@ class Recorder:
         self.gathers = GatherWatch(guard)
         self.rounding = rounding.RoundingWatch()
         self.averages = AverageWatch(self.inventory)
+        self.early = EarlyWatch()
         self.record = Record(0, 0, 1)
         self.optimizers: dict[Optimizer, _Known] = {}
         self.described: set[str] = set()
@@ -71,7 +73,13 @@ class Recorder:
             root.detach() for root in tensors_in(roots) if root.numel() == 1 and internals.is_readable(root)
         ]
         if losses:
-            record.loss = (record.loss or 0.0) + sum(map(float, losses)) / record.loss_scale
+            loss = sum(map(float, losses)) * self._ranks_summed_over() / record.loss_scale
+            record.loss = (record.loss or 0.0) + loss
+
+    def _ranks_summed_over(self) -> int:
+        """A run's loss is the mean over ranks. Under `reproducible`, each backward is given a part of a sum."""
+        runtimes = [model.runtime for model in self.inventory.models if model.runtime]
+        return max((runtime.world.size for runtime in runtimes if runtime.policy.reproducible), default=1)
 
     def before_all_reduce(self, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
         if self.record.backwards:
@@ -94,7 +102,8 @@ class Recorder:
         held = {name: weight for name, weight in weights.items() if id(weight.param) in groups}
         divisor = self.gradients.before_step(record, optimizer, held)
         # The first optimizer's record also covers the weights that none holds.
-        record.samples = updates.sample_before(weights if known.number == 1 else held, groups, divisor)
+        sampled = weights if known.number == 1 else held
+        record.samples = updates.sample_before(sampled, groups, divisor, self.early.looks)
         declared = rounding.declared(optimizer, held)
         for name, sample in record.samples.items():
             sample.rounding = declared.get(name)
@@ -103,7 +112,7 @@ class Recorder:
                 record.specs[name] = weights[name].spec(self.inventory.autocast)
             if self.half_sums and (compute := weights[name].piece.compute) in sampling.HALVES:
                 sample.summed_in = dtype_name(compute)
-        self.rounding.before_step(record, held)
+        self.rounding.before_step(record, held, self.early.snapshots)
         if known.number == 1:
             self.averages.before_step(record)
         if step == 1:
@@ -113,6 +122,7 @@ class Recorder:
     def after_step(self, optimizer: Optimizer) -> None:
         updates.sample_after(self.inventory.weights, self.record.samples, optimizer)
         self.rounding.after_step(self.record, optimizer)
+        self.early.forget(updates.groups_of(optimizer))
         self._send()
 
     def idle_weights(self) -> dict[str, int]:

@@ -1,5 +1,7 @@
 """How an optimizer rounds 16-bit weights. Unless the arithmetic is torch's own, that has to be measured."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -33,11 +35,21 @@ def declared(optimizer: Optimizer, held: dict[str, Weight]) -> dict[str, Roundin
     return {name: of(weight) for name, weight in held.items()}
 
 
+def snapshot_of(weight: Weight) -> lost.Snapshot | None:
+    local, grad = weight.local, weight.grad
+    if local is None or grad is None or not grad.numel():
+        return None
+    return lost.Snapshot.take(local, weight.hidden, grad)
+
+
 class RoundingWatch:
     def __init__(self) -> None:
         self.snapshots: dict[Weight, lost.Snapshot] = {}
 
-    def before_step(self, record: Record, held: dict[str, Weight]) -> None:
+    def before_step(
+        self, record: Record, held: dict[str, Weight], earlier: Mapping[int, lost.Snapshot]
+    ) -> None:
+        """`earlier` is of the weights that have been updated already, by their ids."""
         in_doubt = [
             held[name]
             for name, sample in record.samples.items()
@@ -45,9 +57,8 @@ class RoundingWatch:
         ]
         self.snapshots = {}
         for weight in lost.evenly_chosen(in_doubt):
-            local, grad = weight.local, weight.grad
-            if local is not None and grad is not None and grad.numel():
-                self.snapshots[weight] = lost.Snapshot.take(local, weight.hidden, grad)
+            if (snapshot := earlier.get(id(weight.param)) or snapshot_of(weight)) is not None:
+                self.snapshots[weight] = snapshot
 
     def after_step(self, record: Record, optimizer: Optimizer) -> None:
         snapshots, self.snapshots = self.snapshots, {}

@@ -1,6 +1,7 @@
 """Samples of each weight on both sides of an optimizer's step."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from precisionwrap.diagnostics.watch import internals, sampling
 from precisionwrap.diagnostics.watch.inventory import Weight
 from precisionwrap.policy import has_update_rule
 from precisionwrap.policy.fields import dtype_name
+from precisionwrap.runtime.accumulate import held_aside_in
 
 Group = dict[str, Any]
 
@@ -19,13 +21,29 @@ def groups_of(optimizer: torch.optim.Optimizer) -> dict[int, Group]:
     return {id(param): group for group in optimizer.param_groups for param in group["params"]}
 
 
-def sample_before(weights: dict[str, Weight], groups: dict[int, Group], divisor: float) -> dict[str, Sample]:
-    """`divisor` takes the gradients back to how backward left them."""
-    tensors: list[Tensor | None] = []
-    for weight in weights.values():
-        grad = weight.grad
-        tensors += [weight.values(), weight.take(grad), None if grad is None else sampling.norm(grad)[None]]
-    arrays = sampling.to_host(tensors)
+class Look(NamedTuple):
+    """A weight and its gradient just before an update. The tensors are still on the device."""
+
+    values: Tensor | None
+    grad: Tensor | None = None
+    norm: Tensor | None = None
+    summed_in: str | None = None
+    strides: list[list[int]] | None = None
+
+
+def look_at(weight: Weight) -> Look:
+    if (grad := weight.grad) is None:
+        return Look(weight.values())
+    norm = sampling.norm(grad)[None]
+    return Look(weight.values(), weight.take(grad), norm, _summed_in(weight), _odd_strides(weight))
+
+
+def sample_before(
+    weights: dict[str, Weight], groups: dict[int, Group], divisor: float, earlier: Mapping[int, Look]
+) -> dict[str, Sample]:
+    """`divisor` takes the gradients back to how backward left them. `earlier` is of those updated already."""
+    looks = [earlier.get(id(weight.param)) or look_at(weight) for weight in weights.values()]
+    arrays = sampling.to_host([tensor for look in looks for tensor in (look.values, look.grad, look.norm)])
 
     samples = {}
     for index, (name, weight) in enumerate(weights.items()):
@@ -35,7 +53,7 @@ def sample_before(weights: dict[str, Weight], groups: dict[int, Group], divisor:
         sample = samples[name] = Sample(values)
         if gradient is not None and norm is not None:
             sample.grad, sample.grad_norm = gradient / divisor, float(norm[0]) / divisor
-            sample.summed_in, sample.strides = _summed_in(weight), _odd_strides(weight)
+            sample.summed_in, sample.strides = looks[index].summed_in, looks[index].strides
         if (group := groups.get(id(weight.param))) is not None:
             sample.lr = 1.0 if group.get("lr") is None else float(group["lr"])
     return samples
@@ -69,7 +87,7 @@ def _half_moment(weight: Weight, optimizer: torch.optim.Optimizer) -> Tensor | N
 
 def _summed_in(weight: Weight) -> str:
     assert weight.param.grad is not None
-    wider = weight.policy.accumulate_dtype if weight.policy else None
+    wider = held_aside_in(weight.shard.plan, weight.policy) if weight.shard and weight.policy else None
     return dtype_name(wider or weight.param.grad.dtype)
 
 

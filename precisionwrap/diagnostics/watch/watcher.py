@@ -22,6 +22,7 @@ from precisionwrap.diagnostics import records
 from precisionwrap.diagnostics.handover import OVERTIME
 from precisionwrap.diagnostics.watch import internals, updates
 from precisionwrap.diagnostics.watch.recorder import Optimizer, Recorder, rank_and_world
+from precisionwrap.optim.early import EarlyStep
 
 Function = Callable[..., Any]
 
@@ -65,6 +66,9 @@ class Watcher:
         for module in (torch.nn.utils, torch.nn.utils.clip_grad):
             self._wrap(module, "clip_grad_value_", self._clip_by_value)
         self._wrap(*observe.SHARDED_CLIP, self._sharded_clip)
+        self._wrap(
+            EarlyStep, "update", _preceded(guard(lambda _, *args: recorder.early.before_update(*args)))
+        )
         self._wrap(dist, "all_reduce", _preceded(guard(recorder.before_all_reduce)))
         for name in versions.GATHERS:
             self._wrap(dist, name, _preceded(guard(self._gather)))
