@@ -1,16 +1,20 @@
 """The plan as a table."""
 
+from collections.abc import Sequence
+
 from torch import nn
+from torch.optim import Optimizer
 
 from precisionwrap.backends import backend_class
 from precisionwrap.base import modules
 from precisionwrap.errors import some
+from precisionwrap.optim.ema import averages_of
+from precisionwrap.optim.footprint import Footprint, Size
 from precisionwrap.plan import float8
-from precisionwrap.plan.plan import Plan, TensorPlan, make_plan
+from precisionwrap.plan.plan import TensorPlan, make_plan
 from precisionwrap.policy import DynamicScale, Policy
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
-from precisionwrap.runtime.accumulate import held_aside_in
 from precisionwrap.runtime.runtime import runtime_of
 
 
@@ -20,13 +24,24 @@ class Table(str):
 
 
 def describe(model: nn.Module) -> str:
-    """A table of the model's tensors: their dtypes, the reason for each exclusion, and the memory."""
+    """A table of the model's tensors: their dtypes, the reason for each exclusion, and the memory.
+
+    The memory includes the optimizers and averages that the model has by now. With no optimizer, it is AdamW's.
+    An optimizer of an unknown kind counts as two moments until it has state.
+    """
     runtime = runtime_of(model)
     backend = runtime.backend
-    shard_count = backend.shard_count if backend.is_sharded else None
-    return _render(
-        runtime.model, runtime.plan, runtime.policy, backend.description, runtime.world.size, shard_count
+    footprint = Footprint(
+        runtime.plan,
+        runtime.policy,
+        backend.config,
+        type(backend),
+        runtime.world.size,
+        backend.shard_count,
+        list(runtime.optimizers),
+        averages_of(runtime),
     )
+    return _render(runtime.model, backend.description, footprint, micro_batches=None)
 
 
 def preview(
@@ -35,29 +50,32 @@ def preview(
     backend: BackendSource,
     world_size: int,
     shard_count: int | None = None,
+    *,
+    optimizers: Sequence[Optimizer] = (),
+    micro_batches: int | None = None,
 ) -> str:
     """What `describe` would say on `world_size` ranks, of which `shard_count` share one copy (by default, all).
 
-    It needs no process group and no weights, and leaves the model as it is.
+    It needs no process group and no weights, and leaves the model as it is. `optimizers` hold the model's own
+    parameters. Without `micro_batches`, it gives the memory both for one a step and for several.
     """
     policy, config = load_policy(policy), load_backend(backend, world_size)
     plan, kind = make_plan(model, policy, config), backend_class(config.name)
     kind.adjust(plan)
     if policy.float8:
         plan.notes += float8.choose_linears(model, policy)[1]
-    if not kind.is_sharded:
-        return _render(model, plan, policy, config.name, world_size, None)
-    return _render(
-        model, plan, policy, f"{config.name} ({config.shard})", world_size, shard_count or world_size
-    )
+    sharers = (shard_count or world_size) if kind.is_sharded else 1
+    layout = f"{config.name} ({config.shard})" if kind.is_sharded else config.name
+    footprint = Footprint(plan, policy, config, kind, world_size, sharers, optimizers)
+    return _render(model, layout, footprint, micro_batches)
 
 
-def _render(
-    model: nn.Module, plan: Plan, policy: Policy, layout: str, ranks: int, shard_count: int | None
-) -> Table:
+def _render(model: nn.Module, layout: str, footprint: Footprint, micro_batches: int | None) -> Table:
+    plan, policy, ranks = footprint.plan, footprint.policy, footprint.ranks
+    sharded = footprint.backend.is_sharded
     groups: dict[tuple[str, ...], list[TensorPlan]] = {}
     for tensor in plan.tensors:
-        groups.setdefault(_columns(tensor, policy, sharded=shard_count is not None), []).append(tensor)
+        groups.setdefault(_columns(tensor, policy, sharded), []).append(tensor)
     rows: list[tuple[str, ...]] = [("", "tensors", "elements", "stored", "computed", "notes")]
     examples = [""]
     for (kind, *rest), tensors in groups.items():
@@ -65,7 +83,7 @@ def _render(
         examples.append(some(dict.fromkeys(modules.starred(t.name) for t in tensors), limit=2))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
 
-    units = f", {sum(bool(unit.sharded) for unit in plan.units)} units" if shard_count else ""
+    units = f", {sum(bool(unit.sharded) for unit in plan.units)} units" if sharded else ""
     lines = [
         f"{type(modules.unwrapped(model)).__name__} on {layout}, {ranks} {'rank' if ranks == 1 else 'ranks'}{units}",
         "",
@@ -76,9 +94,7 @@ def _render(
             for i, (c, w) in enumerate(zip(row, widths, strict=True))
         ]
         lines += ["  ".join(cells).rstrip(), *([f"  {example}"] if example else [])]
-    return Table(
-        "\n".join([*lines, "", *_settings(policy), *plan.notes, *_memory(plan, policy, shard_count)])
-    )
+    return Table("\n".join([*lines, "", *_settings(policy), *plan.notes, *_memory(footprint, micro_batches)]))
 
 
 def _columns(tensor: TensorPlan, policy: Policy, sharded: bool) -> tuple[str, ...]:
@@ -112,29 +128,41 @@ def _settings(policy: Policy) -> list[str]:
     ]
 
 
-def _memory(plan: Plan, policy: Policy, shard_count: int | None) -> list[str]:
-    def line(with_sums: bool) -> str:
-        total = per_rank = 0.0
-        for tensor in plan.params:
-            size = tensor.numel * _bytes_per_element(tensor, policy, with_sums)
-            total += size
-            per_rank += size / shard_count if shard_count and not tensor.whole else size
-        count = max(1, sum(tensor.numel for tensor in plan.params))
-        unit, scale = ("GiB", 2**30) if per_rank >= 2**30 else ("MiB", 2**20)
-        return f"{total / count:.1f} bytes per parameter, {per_rank / scale:.1f} {unit} per rank"
+def _memory(footprint: Footprint, micro_batches: int | None) -> list[str]:
+    accumulates = micro_batches is not None and micro_batches > 1
+    count = max(1, sum(tensor.numel for tensor in footprint.plan.params))
 
-    alone, with_sums = line(with_sums=False), line(with_sums=True)
-    lines = [f"weights, gradients and AdamW state: {alone}"]
-    if with_sums != alone:
-        lines.append(f"with several micro-batches a step: {with_sums}")
+    def total(parts: dict[str, Size]) -> str:
+        whole, per_rank = map(sum, zip(Size(0, 0), *parts.values(), strict=True))
+        return f"{whole / count:.1f} bytes per parameter, {_amount(per_rank)} per rank"
+
+    parts = footprint.state(accumulates)
+    *first, last = [f"{name} ({size.whole / count:.1f})" for name, size in parts.items()] or ["no weights"]
+    listed = f"{', '.join(first)} and {last}" if first else last
+    lines = [f"{listed}: {total(parts)}"]
+    if micro_batches is None and (several := footprint.state(accumulates=True)) != parts:
+        lines.append(f"with several micro-batches a step: {total(several)}")
+    return lines + _within_a_step(footprint, accumulates)
+
+
+def _within_a_step(footprint: Footprint, accumulates: bool) -> list[str]:
+    lines = []
+    if footprint.frees_gradients(accumulates):
+        lines.append(
+            f"gradients that wait for their update: up to {_amount(footprint.waiting_gradients())} more"
+        )
+    elif footprint.policy.update_in_backward:
+        lines.append(f"update_in_backward frees no gradient: {footprint.why_gradients_stay(accumulates)}")
+    if copies := footprint.compute_copies():
+        lines.append(f"copies of the weights for forward and backward: up to {_amount(copies)} more")
+    if footprint.backend.is_sharded:
+        unit, size = footprint.largest_unit()
+        lines.append(
+            f"largest gathered unit: {_amount(size)} ({unit.name or 'the root'}); "
+            f"all that is gathered at once: about {_amount(footprint.gathered_at_once())} more"
+        )
     return lines
 
 
-def _bytes_per_element(tensor: TensorPlan, policy: Policy, with_sums: bool) -> int:
-    size = tensor.storage.itemsize
-    if tensor.trainable:
-        size += tensor.storage.itemsize + 2 * tensor.state_dtype.itemsize  # the gradient and two moments
-        size += 1 if tensor.hidden_bits else 0
-        if with_sums and (dtype := held_aside_in(tensor, policy)) is not None:
-            size += dtype.itemsize
-    return size
+def _amount(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

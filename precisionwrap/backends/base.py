@@ -43,6 +43,7 @@ class Backend:
     is_sharded: ClassVar[bool] = False
     keeps_shapes: ClassVar[bool] = True
     counts_changes: ClassVar[bool] = True  # whether each in-place operation raises a gradient's version
+    keeps_gradient_memory: ClassVar[bool] = False  # even after `.grad` is set to `None`
     to_plain: Any = None  # a function, if modules cannot use a whole weight as it is stored
 
     def __init__(

@@ -17,6 +17,8 @@ class Ddp(Backend):
     """DDP prepares its reducer in forward, and expects exactly one backward. Here each backward prepares it,
     so that gradients are averaged whichever way they come."""
 
+    keeps_gradient_memory = True
+
     def finish(self, shards: list[Shard]) -> None:
         super().finish(shards)
         # Under `reproducible`, DDP has nothing to reduce.

@@ -43,7 +43,9 @@ class Ema:
             raise PolicyError("The model has no trainable weight to average. Pass the model that is trained.")
         self._settle("Ema()")
         self._updates = 0  # it keys the rounding noise
-        self._values = {s: torch.zeros_like(s.local, dtype=self._dtype_of(s.plan)) for s in trainable}
+        self._values = {
+            s: torch.zeros_like(s.local, dtype=average_dtype(s.plan, self._dtype)) for s in trainable
+        }
         self._follow(rate=1.0)
         _alive.add(self)
 
@@ -90,9 +92,6 @@ class Ema:
             "Save it with save_checkpoint(path, model, optimizer, ema=ema)."
         )
 
-    def _dtype_of(self, tensor: TensorPlan) -> torch.dtype:
-        return torch.float32 if tensor.kept else self._dtype
-
     def _settle(self, call: str) -> None:
         """Make sure that the shards hold the trained weights, and that nothing is using them."""
         self._runtime.refuse_while_applied(call)
@@ -120,8 +119,13 @@ class Ema:
         fusion.update(averaging.move, True, jobs, self._runtime.world.device)
 
 
-def averages_of(runtime: Runtime) -> list[Ema]:
-    return [ema for ema in _alive if ema._runtime is runtime]
+def average_dtype(tensor: TensorPlan, asked: torch.dtype) -> torch.dtype:
+    return torch.float32 if tensor.kept else asked
+
+
+def averages_of(runtime: Runtime) -> list[torch.dtype]:
+    """The dtype of each `Ema` that the model has."""
+    return [ema._dtype for ema in _alive if ema._runtime is runtime]
 
 
 class _Backup:

@@ -121,5 +121,6 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         refuse_step_in_backward(runtime)
         runtime.refuse_while_applied("optimizer.step()")
     for runtime in runtimes:
+        runtime.optimizers[optimizer] = None
         runtime.finalize()
         runtime.gradients.mark_stepped(())

@@ -88,6 +88,7 @@ class WrappedOptimizer(Optimizer):
             torchao.mend_moment_dtypes(inner)
         for runtime in runtimes:
             runtime.scaler = runtimes[0].scaler
+            runtime.optimizers.update(dict.fromkeys(optimizers))
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]

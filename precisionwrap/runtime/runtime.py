@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,9 @@ class Runtime:
         ] = {}  # for each of `methods`, where its latest call came from
         self.reloads = 0  # how often weights have been loaded since wrapping
         self.applied_average: dict[Shard, Tensor] | None = None  # inside `Ema.applied()`, and unrounded
+        self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, None] = (
+            WeakKeyDictionary()
+        )  # for `describe`
         self._has_trained = False  # whether any call has run with gradients on
         self._with_statistics = _modules_with_statistics(model) if policy.reproducible else {}
         backend.on_backward = self._on_backward
