@@ -10,6 +10,7 @@ from recipes.data.sources import name_of, read_dataset
 from recipes.data.tokens import Encoder
 from recipes.errors import RecipeError, Unavailable
 from recipes.models import build_empty, describe_model
+from recipes.optimizers import plan_optimizers
 from recipes.tokenizer import load_chat_template, load_tokenizer
 
 EXAMPLES_TO_CHECK = 1000
@@ -23,9 +24,17 @@ def _plan(config: Config) -> str:
     model = build_empty(config.model, describe_model(config.model, offline=True))
     if config.lora is not None:
         model = add_adapters(model, config.lora, config.seed)
-    plan = preview(model, config.policy, config.backend, config.nproc, config.nproc // config.replicas)
+    plan = preview(
+        model,
+        config.policy,
+        config.backend,
+        config.nproc,
+        config.nproc // config.replicas,
+        optimizers=plan_optimizers(config.optimizer, model),
+        micro_batches=config.grad_accum,
+    )
     return (
-        f"{plan}\nThat leaves out activations and gathered units. "
+        f"{plan}\nThat leaves out activations and the buffers of collectives. "
         f"A step takes {config.global_batch:,} rows of up to {config.max_seq_len:,} tokens."
     )
 

@@ -46,6 +46,14 @@ def test_a_sweep_gives_each_job_a_folder(tmp_path, base):
         ("nproc=8", "16.0 bytes per parameter, 15.0 GiB per rank"),
         ("nproc=8 replicas=2", "29.9 GiB per rank"),
         ("nproc=8 backend=ddp", "119.7 GiB per rank"),
+        ("policy=bf16_lean grad_accum=1", "4.0 bytes per parameter, 29.9 GiB per rank"),
+        ("policy=bf16_lean grad_accum=8", "6.0 bytes per parameter, 44.9 GiB per rank"),
+        ("nproc=8 policy=bf16_master24", "13.0 bytes per parameter, 12.2 GiB per rank"),  # with its fp32 sum
+        ("nproc=8 optimizer=adamw_8bit", "AdamW8bit state (2.0): 10.0 bytes"),
+        (
+            "nproc=8 optimizer=muon",
+            "Muon/AdamW state (4.5): 12.5 bytes",
+        ),  # 13% of it is not in hidden matrices
     ],
 )
 @pytest.mark.usefixtures("offline")
