@@ -136,6 +136,7 @@ def test_a_tensor_is_cut_where_its_noise_changes_key():
     whole, cut = run(4096), run(1024)
     assert torch.equal(whole[:1024], cut[:1024]) and not torch.equal(whole[1024:], cut[1024:])
     assert all(block.mean().item() == pytest.approx(1 - 2**-9, abs=3e-4) for block in cut.split(1024))
+    assert len(cut.view(4, 1024).unique(dim=0)) == 4  # no block repeats the noise of another
 
 
 @on_ranks("single", policy=RULES)
