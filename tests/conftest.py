@@ -26,7 +26,9 @@ def pytest_addoption(parser):
         default=WAYS_TO_SHARE[0],
         help="how ranks share a GPU when there are too few; with none, such tests are skipped",
     )
-    parser.addoption("--all-layouts", action="store_true", help="run every reproducible case on up to six ranks")
+    parser.addoption(
+        "--all-layouts", action="store_true", help="run every reproducible case on up to six ranks"
+    )
     parser.addoption("--rank-timeout", type=int, default=TIMEOUT, help="seconds until ranks count as hung")
 
 
