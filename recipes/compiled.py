@@ -36,15 +36,14 @@ def compile_blocks(blocks: list[nn.Module], activations: str) -> None:
 class _BlockRunner:
     """Runs the forward of each of a model's blocks.
 
-    A checkpoint inside the graph is best: the compiler recomputes only what backward needs. But the block
-    must then trace without a break. A checkpoint around compiled code takes any block, and recomputes it all.
+    A checkpoint around compiled code takes any block, and recomputes it all. Only `selective` needs the
+    checkpoint inside the graph, and so a block that traces without a break.
     """
 
     def __init__(self, activations: str) -> None:
         self._activations = activations
-        # Offloading a graph's saved tensors would send the weights to the host too.
-        self._inside_graph = activations in ("selective", "recompute")
-        self._checkpointed = torch.compile(_checkpointed, fullgraph=True)
+        self._inside_graph = activations == "selective"
+        self._selective = torch.compile(_selective, fullgraph=True)
 
     def __call__(self, eager: Forward, compiled: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():  # evaluation and sampling are too short to repay graphs of their own
@@ -53,7 +52,7 @@ class _BlockRunner:
             return compiled(*args, **kwargs)
         if self._inside_graph:
             try:
-                return self._checkpointed(eager, args, kwargs, selective=self._activations == "selective")
+                return self._selective(eager, args, kwargs)
             except torch_private.graph_break_errors() as error:
                 # It was raised while tracing, so nothing has run yet.
                 self._inside_graph = False
@@ -62,16 +61,14 @@ class _BlockRunner:
                     f"computes all of each again. The cause: {brief(error)}"
                 )
         with _on_host() if self._activations == "offload" else contextlib.nullcontext():
-            return _checkpointed(compiled, args, kwargs, selective=False)
+            return checkpoint(functools.partial(compiled, **kwargs), *args, use_reentrant=False)
 
 
-def _checkpointed(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any], selective: bool) -> Any:
+def _selective(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     def block(*inputs: Any) -> Any:
         return forward(*inputs, **kwargs)
 
-    if selective:
-        return checkpoint(block, *args, use_reentrant=False, context_fn=_selective_contexts)
-    return checkpoint(block, *args, use_reentrant=False)
+    return checkpoint(block, *args, use_reentrant=False, context_fn=_selective_contexts)
 
 
 def _on_host() -> torch.autograd.graph.save_on_cpu:
@@ -83,7 +80,9 @@ def _selective_contexts() -> Any:
     """Unlike eager code, a graph overwrites nothing, so a kept product needs no guard."""
 
     def choose(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        is_costly = str(operation).startswith(COSTLY)
-        return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
+        # To recompute noise, a graph saves the generator's state. On FSDP2, torch 2.13 crashes on that.
+        is_random = torch.Tag.nondeterministic_seeded in getattr(operation, "tags", ())
+        is_kept = is_random or str(operation).startswith(COSTLY)
+        return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
 
     return create_selective_checkpoint_contexts(choose)

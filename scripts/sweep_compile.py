@@ -3,7 +3,7 @@
     python scripts/sweep_compile.py [PATTERN...]
 
 A pattern picks cases by name, as in "fsdp2*". A case passes if Inductor built its graphs, its gradient norms
-follow the eager run's, and it warns of graph breaks only where that is expected. The last column is what a
+follow the eager run's, and it does not warn of a graph break. The last column is what a
 forward saved for backward, weights included, as a share of the eager run's, which keeps everything.
 """
 
@@ -45,7 +45,6 @@ CASES = {  # ranks, and arguments
         "activations=recompute model.config.model_type=mixtral +model.config.output_router_logits=true",
     ),
 }
-MAY_BREAK = {"experts-recompute"}
 
 
 def measured_run(folder: Path, arguments: str, recipe: str, ranks: int) -> tuple:
@@ -81,7 +80,7 @@ def check(name: str, group: Ranks, root: Path) -> bool:
     apart = max(abs(ours / theirs - 1) for ours, theirs in norms)
     tolerance = 0.05 if "policy=" in CASES[name][1] else 1e-4  # Inductor rounds to 16 bits less often
     broke = "do not trace whole" in compiled.output
-    passed = graphs > 0 and apart < tolerance and (not broke or name in MAY_BREAK)
+    passed = graphs > 0 and apart < tolerance and not broke
     print(
         f"{name:20} {'ok' if passed else 'FAILED':6} {graphs:2} graphs{', in pieces' if broke else ''}; "
         f"norms within {apart:.0e}; saves {saved / kept:.0%}",

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from unittest import mock
 
 import pytest
@@ -33,10 +34,6 @@ def traced():
     # Not a stance with `force_backend`, which would turn `fullgraph` off.
     with mock.patch("torch.compile", functools.partial(torch.compile, backend=backend)):
         yield graphs
-
-
-def has_checkpoint(graph):
-    return "tag_activation_checkpoint" in graph.code
 
 
 @pytest.mark.parametrize("activations", ["keep", "offload"])
@@ -81,4 +78,22 @@ def test_float8_is_compiled_unless_that_is_turned_off(tmp_path, base):
         assert run(tmp_path / "bf16", f"{base} {ONE_STEP}").error is None
         assert not graphs
         assert run(tmp_path / "compiled", float8).error is None
-    assert [has_checkpoint(graph) for graph in graphs] == [True]
+    assert graphs
+
+
+def compiled_on_ranks(folder, arguments):
+    torch.compiler.reset()
+    with (
+        mock.patch.dict(os.environ, WORLD_SIZE="2"),
+        mock.patch("torch.compile", functools.partial(torch.compile, backend="aot_eager_decomp_partition")),
+    ):
+        return run(folder, arguments)
+
+
+@pytest.mark.parametrize("activations", ["selective", "recompute"])
+def test_sharded_blocks_with_dropout(ranks, tmp_path, base, activations):
+    arguments = (
+        f"{base} {ONE_STEP} compile=true +model.config.attention_dropout=0.1 activations={activations}"
+    )
+    done, _ = ranks(2)(compiled_on_ranks, tmp_path, arguments)
+    assert done.error is None and done.column("grad_norm")[0] > 0
