@@ -32,10 +32,12 @@ def method_for(optimizer: Optimizer, policy: Policy, tensors: Iterable[TensorPla
     if setting is None:
         return Method.WHOLE if kind is Kind.PER_TENSOR else Method.STOCK
 
+    plain = "fp32_master, without reproducible" if policy.reproducible else "fp32_master"
     if kind is Kind.UNKNOWN:
-        raise PolicyError(f"The policy's {setting} cannot be honoured for {name}. {_way_out(optimizer)}")
+        way_out = _way_out(optimizer, plain)
+        raise PolicyError(f"The policy's {setting} cannot be honoured for {name}. {way_out}")
     for option in ("differentiable", "capturable"):
-        rules.refuse_option(optimizer, option, setting, way_out="fp32_master")
+        rules.refuse_option(optimizer, option, setting, way_out=plain)
     # The kernel rounds 16-bit moments without bias, which a policy with no update rule has not asked for.
     if rules.find_rule(optimizer) and (has_update_rule(policy) or policy.param_dtype == torch.float32):
         rules.rule_for(optimizer, policy)
@@ -53,14 +55,14 @@ def refuse_int8(optimizer: Optimizer, tensors: Iterable[TensorPlan]) -> None:
         )
 
 
-def _way_out(optimizer: Optimizer) -> str:
+def _way_out(optimizer: Optimizer, plain_policy: str) -> str:
     if torchao.is_its_optimizer(optimizer):
         return (
             "torchao's optimizers round weights and moments in their own way. Use torch.optim.AdamW, whose "
-            "moments bf16_8bit holds in 8 bits, or keep this one under fp32_master."
+            f"moments bf16_8bit holds in 8 bits, or keep this one under {plain_policy}."
         )
     return (
         "Its step would be taken a piece at a time, and it is not known what an update depends on. Set "
         "`optimizer.elementwise = True` if each element's depends on that element alone, or `optimizer.per_tensor "
-        "= True` if each tensor's depends on that tensor alone. fp32_master takes any optimizer."
+        f"= True` if each tensor's depends on that tensor alone. Any optimizer works under {plain_policy}."
     )
