@@ -112,11 +112,16 @@ def _columns(tensor: TensorPlan, policy: Policy, sharded: bool) -> tuple[str, ..
 
 def _settings(policy: Policy) -> list[str]:
     clip, scale = policy.clip, policy.loss_scale
-    gradients = [
-        f"reduced in {dtype_name(policy.reduce_dtype)}",
-        f"accumulated in {dtype_name(policy.accumulate_dtype or policy.param_dtype)}",
-        f"clipped to {clip.norm_type:g}-norm {clip.max_norm:g}" if clip.max_norm else "not clipped",
-    ]
+    accumulated = dtype_name(policy.accumulate_dtype or policy.param_dtype)
+    gradients = [f"reduced in {dtype_name(policy.reduce_dtype)}", f"accumulated in {accumulated}"]
+    if policy.reproducible:
+        gradients = ["added in float32, in the order of their micro-batches"]
+    if clip.max_norm:
+        gradients.append(f"clipped to {clip.norm_type:g}-norm {clip.max_norm:g}")
+    if clip.max_growth:
+        gradients.append(f"each bounded by {clip.max_growth:g} times its running norm")
+    if not (clip.max_norm or clip.max_growth):
+        gradients.append("not clipped")
     if scale is not None:
         gradients.append(
             f"loss scale {f'from {scale.init:g}' if isinstance(scale, DynamicScale) else f'{scale:g}'}"

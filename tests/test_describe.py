@@ -140,3 +140,10 @@ def test_an_unknown_optimizer_is_measured_and_never_stepped():
     before = pw.full_state_dict(model)
     assert "Around state (4.0)" in pw.describe(model)
     assert_identical(pw.full_state_dict(model), before)
+
+
+def test_it_says_how_gradients_are_added_and_bounded():
+    table = preview(nn.Linear(8, 8), pw.load_policy("bf16_lean", reproducible=True), "single", 1)
+    assert "added in float32, in the order of their micro-batches, each bounded by 2 times its" in table
+    assert "not clipped" not in table
+    assert "not clipped" in preview(nn.Linear(8, 8), pw.Policy(clip={"max_norm": None}), "single", 1)
