@@ -309,7 +309,8 @@ def test_what_cannot_be_honoured_is_refused(backend, tmp_path):
 
 @on_ranks(*GROUPS)
 def test_updates_in_backward_give_the_same_run(backend, tmp_path):
-    options = {"max_grad_norm": 1.0, "activation_checkpointing": True}
+    is_renamed = hasattr(hf.TrainingArguments, "activation_checkpointing")
+    options = {"max_grad_norm": 1.0, f"{'activation' if is_renamed else 'gradient'}_checkpointing": True}
     for each in backends(backend):
         (early, history), (late, expected) = (
             run("sft", tmp_path, pw.load_policy("bf16_lean", update_in_backward=on), each, **options)
