@@ -1,6 +1,7 @@
 """The small models and made-up data that the examples share, in plain torch. Nothing is downloaded."""
 
 import atexit
+import time
 from collections import OrderedDict
 from collections.abc import Iterator
 
@@ -25,6 +26,7 @@ def join_ranks() -> torch.device:
     if not dist.is_initialized():
         dist.init_process_group(dist.get_default_backend_for_device(device))
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(time.sleep, 0.1)  # gloo's threads abort a process that ends under them
     return device
 
 

@@ -1,6 +1,5 @@
 """The ranks that train one model, and the few things that they do together outside a step."""
 
-import atexit
 import os
 import pickle
 import re
@@ -14,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from precisionwrap.base import devices, torch_private, versions
+from precisionwrap.base import devices, ending, torch_private, versions
 from precisionwrap.errors import PolicyError
 
 T = TypeVar("T")
@@ -94,6 +93,7 @@ def connect(mesh: DeviceMesh | None = None, timeout: timedelta | None = None) ->
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return World(devices.claim(kind, None))
         _start_group(kind, timeout=timeout, **_store_for_this_attempt(timeout))
+    ending.pause_at_exit()
     group = dist.group.WORLD if mesh is None else _group_of(mesh)
     return World(devices.claim(kind, group), dist.get_rank(group), dist.get_world_size(group), group)
 
@@ -128,7 +128,7 @@ def _store_for_this_attempt(timeout: timedelta | None) -> dict[str, Any]:
 
 def _start_group(kind: str, **rendezvous: Any) -> None:
     dist.init_process_group(dist.get_default_backend_for_device(kind), **rendezvous)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    ending.destroy_group_at_exit()
 
 
 def _kind_of_device(mesh: DeviceMesh | None) -> str:

@@ -50,6 +50,15 @@ def wait_for_step(process, folder, step):
         time.sleep(0.005)
 
 
+def wait_for_success(processes, folder):
+    """Fail as soon as one fails: the others would wait for it."""
+    deadline = time.monotonic() + 300
+    while (codes := {process.poll() for process in processes}) != {0}:
+        going_well = codes <= {0, None} and time.monotonic() < deadline
+        assert going_well, "\n".join(path.read_text() for path in sorted(folder.glob("*.err")))
+        time.sleep(0.1)
+
+
 def test_nproc_passes_sigterm_on_and_saves(tmp_path, base, start):
     job = start(f"{RECIPE} {base} nproc=2 max_steps=100000 output_dir=out")
     wait_for_step(job, tmp_path / "out", 2)
@@ -96,7 +105,7 @@ def test_two_nodes_started_apart_make_one_run(tmp_path, base, pretrained, start)
         )
         for node in range(2)
     ]
-    assert [node.wait(300) for node in nodes] == [0, 0], (tmp_path / "0.err").read_text()
+    wait_for_success(nodes, tmp_path)
     (folder,) = (tmp_path / "outputs").iterdir()
     assert_follows(Run(folder, "", None), reference.train(pretrained, 2))
     assert len(list(tmp_path.rglob("*.wandb"))) == 1

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
+from precisionwrap.base import ending
 from precisionwrap.diagnostics.handover import Watch, wait_for
 from precisionwrap.diagnostics.watch.recorder import rank_and_world
 from precisionwrap.diagnostics.watch.watcher import Watcher
@@ -20,6 +20,7 @@ _SECONDS_TO_CLEAN_UP = 20.0
 
 def attach() -> None:
     watch = Watch.from_environment()
+    ending.pause_at_exit()
     if watch.deterministic:
         _make_deterministic()
     watcher = Watcher(Path(watch.folder), watch.steps, lambda: _stop(watch)).__enter__()
@@ -46,7 +47,7 @@ def _stop(watch: Watch) -> None:
     timer = threading.Timer(_SECONDS_TO_CLEAN_UP, _exit_now)
     timer.daemon = True
     timer.start()
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    ending.destroy_group_at_exit()
     raise SystemExit(0)
 
 
