@@ -59,9 +59,7 @@ class Backend:
         self.shard_count = 1  # how many ranks share one copy of the weights
         self.ordered = OrderedSum(self.world, self._show_gradients) if reduction.ordered else None
         self._written: set[TensorPlan] = set()  # the stored parameters that this backward has written to
-        self._forward_reached: object | None = (
-            None  # stands for the one whose outputs this backward has reached
-        )
+        self._forward_reached: object | None = None  # a token of the forward that this backward has reached
 
     @property
     def is_alone(self) -> bool:
@@ -201,10 +199,23 @@ class Backend:
 
 
 def hook_outputs(output: Any, hook: Callable[[Tensor], None]) -> None:
-    if torch.is_grad_enabled():
-        for tensor in tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
+    """Have `hook` called, perhaps several times, when backward reaches any tensor in `output`."""
+    if not torch.is_grad_enabled():
+        return
+    for tensor in tensors_in(output):
+        # A view loses its hooks when it is changed in place, as by `out += x`, while its base keeps them.
+        for hooked in (tensor, _base_to_hook(tensor)):
+            if hooked is not None and hooked.grad_fn is not None:
+                hooked.register_hook(torch.utils.hooks.unserializable_hook(hook))
+
+
+def _base_to_hook(tensor: Tensor) -> Tensor | None:
+    base = tensor._base
+    if base is None or base.grad_fn is None:
+        return None
+    # A recomputation may return a view of what the first forward made, which backward reaches much later.
+    is_older = torch_private.in_backward() and torch_private.will_execute(base.grad_fn)
+    return None if is_older else base
 
 
 def weak_hook(method: Callable[[Any], None], argument: Any) -> Callable[[Tensor], None]:

@@ -172,6 +172,8 @@ class Fsdp2(ShardedBackend):
             mp_policy=MixedPrecisionPolicy(unit.compute, self.reduction.dtype, cast_forward_inputs=False),
             ignored_params={p for p in unit.module.parameters() if p not in own},
         )
+        # `_after_unit` hooks the outputs. FSDP2's own hook would add only a warning that views lose theirs.
+        wrapper._get_fsdp_state()._register_pre_backward_hook = lambda output: output
         # Otherwise ranks that use different parameters of one shape have their gradients mixed up.
         if not self.ordered:
             versions.reduce_unused_params(wrapper)

@@ -45,9 +45,8 @@ class Progress:
 
     def _end(self, module: nn.Module, output: Any) -> None:
         unit = self._units[module]
-        if (
-            not torch_private.in_backward()
-        ):  # a recomputation stands for the latest call, or for an earlier one
+        # A recomputation stands for the latest call, or for an earlier one.
+        if not torch_private.in_backward():
             self._latest_end[unit] = self._clock
         hook_outputs(output, partial(self._reach, self._latest_end.get(unit, self._clock)))
 

@@ -1,12 +1,14 @@
 """A gradient that does not come from the model's outputs is right, or loud."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import precisionwrap as pw
 from tests.backends.coder import Coder, batch, plain_gradients
@@ -20,6 +22,7 @@ from tests.helpers import (
     distance,
     on_ranks,
     tensor,
+    world_size,
     wrapped_sgd,
 )  # fmt: skip
 
@@ -227,3 +230,65 @@ def test_a_failed_forward_keeps_the_gradients_so_far(backend, shard):
     hook.remove()
     (model(batch()).sum() / 2).backward()
     assert distance(pw.full_grads(model), plain_gradients(lambda model, x: model(x).sum().backward())) < 1e-6
+
+
+class Branch(nn.Module):
+    """On a batch of sequences, a linear layer with a bias returns a view of its product."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(3, 7), nn.Linear(7, 3)
+
+    def forward(self, x, shared):
+        return self.down(self.up(x * shared).tanh()), shared.view_as(shared)
+
+
+class AddsInPlace(nn.Module):
+    def __init__(self, checkpointing=None):
+        super().__init__()
+        self.checkpointing = checkpointing
+        torch.manual_seed(0)
+        self.first, self.last = nn.Linear(3, 3), nn.Linear(3, 3)
+        self.blocks = nn.ModuleList(Branch() for _ in range(3))
+
+    def forward(self, x):
+        run = self.run_blocks
+        if self.checkpointing:
+            run = partial(checkpoint, run, use_reentrant=self.checkpointing == "reentrant")
+        return self.last(run(x, self.first(x)))
+
+    def run_blocks(self, x, shared):
+        for block in self.blocks:
+            out, shared = block(x, shared)
+            out += x
+            x = out
+        return x
+
+
+def scaled_in_place(model, x):
+    output = model(x.view(2, 2, 3))
+    output /= 2
+    return output.square().sum()
+
+
+@on_ranks(option=["reproducible", "update_in_backward", None], checkpointing=["reentrant", "plain", None])
+def test_outputs_that_are_views_may_be_changed_in_place(backend, option, checkpointing):
+    """That drops the hooks on the view, which is where both FSDPs put theirs."""
+    plain = AddsInPlace().to(DEVICE)
+    sum(scaled_in_place(plain, batch(other)) / world_size() for other in range(world_size())).backward()
+    torch.optim.SGD(plain.parameters(), lr=1.0).step()
+
+    options = {option: True} if option else {}
+    model, optimizer = wrapped_sgd(AddsInPlace(checkpointing), "fp32", backend, clip=NO_CLIP, **options)
+    with warnings.catch_warnings(action="error"):
+        optimizer.backward(scaled_in_place(model, batch()) / world_size(), average=False)
+    optimizer.step()
+    expected = {name: weight.cpu() for name, weight in plain.state_dict().items()}
+    assert distance(pw.full_state_dict(model), expected) < 1e-6
+
+
+@on_ranks()
+def test_reproducible_refuses_two_calls_though_their_outputs_were_changed_in_place(backend):
+    model, optimizer = wrapped_sgd(AddsInPlace(), "fp32", backend, reproducible=True)
+    with pytest.raises(pw.PolicyError, match="several calls of the model"):
+        optimizer.backward(sum(scaled_in_place(model, batch()) for _ in range(2)), average=False)
