@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 from torch.distributed.fsdp import _runtime_utils as fsdp
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
-from torch.overrides import TorchFunctionMode
 
+from precisionwrap.backends import flat_params
 from precisionwrap.backends.base import weak_hook
 from precisionwrap.backends.ordered import Bucket, OrderedSum
 from precisionwrap.backends.sharded import PENALTY_WAY_OUT, Call, ShardedBackend, outside_inference_mode
@@ -27,9 +27,6 @@ _STRATEGIES = {
     ("zero3", 2): ShardingStrategy.HYBRID_SHARD,
     ("zero2", 2): ShardingStrategy._HYBRID_SHARD_ZERO2,
 }
-_HOOK = (
-    "_post_backward_hook_state"  # where a flat tensor holds the (node, handle) of the hook that reduces it
-)
 
 
 class Fsdp1(ShardedBackend):
@@ -65,18 +62,18 @@ class Fsdp1(ShardedBackend):
         fsdp._lazy_init(self.root, self.root)
         self._flat_units = [wrapper for unit, wrapper in self.wrappers.items() if unit.sharded]
         self._forms = {shard: (shard.param.shape, shard.param.dtype) for shard in shards}
-        self._hooks: dict[Any, list[tuple[Any, Any]]] = {}  # for each flat tensor, one from each forward
+        self._hooks = flat_params.ReductionHooks([wrapper._handle.flat_param for wrapper in self._flat_units])
         self._used_up: set[Shard] = set()  # by this backward's updates
         for unit, wrapper in self.wrappers.items():
             if unit.sharded and wrapper._handle.flat_param.requires_grad:
                 self._watch_gathered(wrapper._handle.flat_param, unit)
 
     def forward(self, call: Callable[[], Any]) -> Any:
-        self._drop_hooks_of_frozen_forwards()
+        self._hooks.before_forward()
         try:
             return super().forward(call)
         finally:
-            self._set_hooks_aside()
+            self._hooks.after_forward()
 
     def can_use(self, shard: Shard) -> bool:
         return self.world.size == 1 or super().can_use(shard)  # a lone rank's parameters keep their shapes
@@ -93,7 +90,7 @@ class Fsdp1(ShardedBackend):
         for wrapper in self._flat_units:
             handle = wrapper._handle
             if handle.uses_sharded_strategy and not handle.needs_unshard():
-                _reshard(wrapper)
+                flat_params.reshard(wrapper)
 
     def begin_backward(self, sync: bool) -> None:
         super().begin_backward(sync)
@@ -105,7 +102,7 @@ class Fsdp1(ShardedBackend):
             _run_gradient_hooks(shards)
             yield
         flat = self.wrappers[unit]._handle.flat_param
-        _drop_gradient(flat)
+        flat_params.drop_gradient(flat)
         flat._post_backward_called = False  # or the end of backward would look for the gradient
         self._used_up.update(shards)
 
@@ -116,12 +113,10 @@ class Fsdp1(ShardedBackend):
 
     def abandon_backward(self) -> None:
         root: Any = self.root
+        self._hooks.remove_all()
         for wrapper in self._flat_units:
             handle, flat = wrapper._handle, wrapper._handle.flat_param
-            for hook in [*self._hooks.pop(flat, []), vars(flat).pop(_HOOK, None)]:
-                if hook is not None:
-                    hook[-1].remove()
-            _drop_gradient(flat)
+            flat_params.drop_gradient(flat)
             flat._post_backward_called = False
             handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = False
             handle._post_forward_index = None
@@ -137,8 +132,8 @@ class Fsdp1(ShardedBackend):
             wrapper.training_state = TrainingState.IDLE
         for wrapper in self._flat_units:
             wrapper._handle._training_state = HandleTrainingState.IDLE
-            _reshard(wrapper)
-            _restore_gradient(wrapper._handle)
+            flat_params.reshard(wrapper)
+            flat_params.restore_gradient(wrapper._handle)
 
     def _show_shards(self) -> None:
         for wrapper in self._flat_units:
@@ -152,12 +147,12 @@ class Fsdp1(ShardedBackend):
                 "Add the losses and call backward once, run a forward before each backward, or use fsdp2."
             )
         if not self._entered:
-            self._choose_hooks()
+            self._hooks.before_backward()
         wrapper = self.wrappers[call.unit]
         fsdp._pre_backward_hook(wrapper, wrapper, wrapper._handle, None)
 
     def _check_direct_gradient(self, tensor: TensorPlan) -> None:
-        if self.world.size > 1 or self._hooks or self._entered:  # FSDP1 would write over it
+        if self.world.size > 1 or self._hooks.aside or self._entered:  # FSDP1 would write over it
             raise PolicyError(
                 f"The loss has a term that was computed from this rank's piece of {tensor.name}, outside the "
                 f"model's forward. Name the method that uses it in wrap_model(..., methods=[...]). {PENALTY_WAY_OUT}"
@@ -188,7 +183,7 @@ class Fsdp1(ShardedBackend):
         handle, flat = wrapper._handle, wrapper._handle.flat_param
         assert self.ordered is not None
         self.ordered.note_write(bucket.shards[0].plan)
-        getattr(flat, _HOOK)[-1].remove()
+        self._hooks.skip(flat)
         grad, flat.grad = flat.grad, None
         handle._training_state = HandleTrainingState.BACKWARD_POST
         fsdp._post_backward_reshard(wrapper, handle)
@@ -199,46 +194,15 @@ class Fsdp1(ShardedBackend):
         super()._show_gradients(bucket, flat)
         if bucket in self._wrapper_of:  # FSDP1 would copy views of any other tensor into a new one
             flat_param = self._wrapper_of[bucket]._handle.flat_param
-            _drop_gradient(flat_param)
+            flat_params.drop_gradient(flat_param)
             flat_param.grad, flat_param._is_grad_none_mask = flat, [False] * len(flat_param._params)
-
-    # FSDP1 reduces a flat tensor from a hook on the autograd node that writes its gradient, and adds that hook
-    # only if there is none yet. Under mixed precision each forward has a node of its own, so a backward that
-    # leaves out the first forward would silently reduce nothing. Hence two steps: after each forward its hook
-    # is taken out of FSDP1's sight, so that the next adds one too, and a backward then keeps the right one.
-
-    @torch_private.never_compiled
-    def _set_hooks_aside(self) -> None:
-        for flat in (wrapper._handle.flat_param for wrapper in self._flat_units):
-            if flat.requires_grad and _HOOK in vars(flat) and not torch_private.in_backward():
-                self._hooks.setdefault(flat, []).append(vars(flat).pop(_HOOK))
-
-    @torch_private.never_compiled
-    def _drop_hooks_of_frozen_forwards(self) -> None:
-        """A forward of a frozen model leaves a hook that only reshards, in the same place. If the model has
-        been unfrozen since, as in a GAN, that hook would keep FSDP1 from adding the one that reduces."""
-        for flat in (wrapper._handle.flat_param for wrapper in self._flat_units):
-            if len(vars(flat).get(_HOOK, ())) == 1 and any(param.requires_grad for param in flat._params):
-                vars(flat).pop(_HOOK)[0].remove()
-
-    def _choose_hooks(self) -> None:
-        while self._hooks:
-            flat, hooks = self._hooks.popitem()
-            # Of the forwards in this backward, the earliest is differentiated last, when the sum is complete.
-            # Reentrant checkpointing hides the nodes of them all, and then recomputes with the latest one's.
-            chosen = next((hook for hook in hooks if torch_private.will_execute(hook[0])), hooks[-1])
-            if flat.requires_grad:
-                setattr(flat, _HOOK, chosen)
-            for hook in hooks:
-                if hook is not chosen or not flat.requires_grad:
-                    hook[1].remove()
 
     def _wrap(self, unit: Unit) -> Any:
         module = unit.module if unit.name else self.root
         own = {tensor.get() for tensor in unit.sharded}
         groups = self.mesh.get_all_groups()
         blank = all(tensor.from_file for tensor in unit.sharded)
-        with warnings.catch_warnings(), _FlattenWithoutCopy() if blank else nullcontext():
+        with warnings.catch_warnings(), flat_params.FlattenWithoutCopy() if blank else nullcontext():
             warnings.filterwarnings("ignore", "FSDP is switching to use `NO_SHARD`")  # one rank holds it all
             wrapper = _Wrapper(
                 module,
@@ -248,7 +212,8 @@ class Fsdp1(ShardedBackend):
                 mixed_precision=MixedPrecision(
                     unit.compute, self.reduction.dtype, cast_root_forward_inputs=False
                 ),
-                ignored_states=[param for param in _unflattened(module) if param not in own] or None,
+                ignored_states=[param for param in flat_params.unflattened(module) if param not in own]
+                or None,
                 use_orig_params=True,
             )
         vars(wrapper).update(_backend=self, _unit=unit)
@@ -287,7 +252,7 @@ class _Wrapper(FullyShardedDataParallel):
         with outside_inference_mode():
             fsdp._root_pre_forward(self, self, (), {})
             fsdp._pre_forward(self, self._handle, fsdp._pre_forward_unshard, self.module, args, kwargs)
-        _hide_gradient(self._handle)
+        flat_params.hide_gradient(self._handle)
         if not self._is_root:
             self._backend._after_gather(self._unit)
 
@@ -295,19 +260,7 @@ class _Wrapper(FullyShardedDataParallel):
     def _after(self, output: Any) -> None:
         with outside_inference_mode():
             fsdp._post_forward(self, self._handle, fsdp._post_forward_reshard, self, None, tensors_in(output))
-        _restore_gradient(self._handle)
-
-
-class _FlattenWithoutCopy(TorchFunctionMode):
-    """FSDP1 flattens a unit by concatenation, and so holds it twice. Blank tensors can be freed first."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.cat:
-            return func(*args, **(kwargs or {}))
-        pieces = args[0]
-        for piece in pieces:
-            piece.untyped_storage().resize_(0)
-        return pieces[0].new_empty(sum(piece.numel() for piece in pieces))
+        flat_params.restore_gradient(self._handle)
 
 
 def _run_gradient_hooks(shards: Iterable[Shard]) -> None:
@@ -319,37 +272,3 @@ def _run_gradient_hooks(shards: Iterable[Shard]) -> None:
                 param.grad = torch.zeros_like(param)
             for hook in list(param._post_accumulate_grad_hooks.values()):
                 hook(param)
-
-
-def _drop_gradient(flat: Tensor) -> None:
-    vars(flat).pop("_saved_grad_shard", None)
-    flat.grad = None
-
-
-def _hide_gradient(handle: Any) -> None:
-    """While a flat tensor is gathered, its `.grad` from earlier micro-batches is a shard, and torch.compile
-    fails on the two sizes. So forward moves it to where FSDP1 itself holds it during backward."""
-    if handle and handle.uses_sharded_strategy and not torch_private.in_backward():
-        flat = handle.flat_param
-        if flat.grad is not None:
-            flat._saved_grad_shard, flat.grad = flat.grad, None
-
-
-def _restore_gradient(handle: Any) -> None:
-    if handle and "_saved_grad_shard" in vars(handle.flat_param) and not torch_private.in_backward():
-        handle.flat_param.grad = vars(handle.flat_param).pop("_saved_grad_shard")
-
-
-def _reshard(wrapper: Any) -> None:
-    handle, flat = wrapper._handle, wrapper._handle.flat_param
-    shows_shards = all(
-        getattr(i.module, i.param_name) is p for i, p in zip(flat._param_infos, flat._params, strict=True)
-    )
-    with outside_inference_mode():
-        if shows_shards:
-            handle._writeback_orig_params()  # resharding would undo an assignment to `.data`
-        fsdp._reshard(wrapper, handle, free_unsharded_flat_param=handle.uses_sharded_strategy)
-
-
-def _unflattened(module: nn.Module) -> list[nn.Parameter]:
-    return [param for param in module.parameters() if not getattr(param, "_fsdp_flattened", False)]

@@ -1,0 +1,111 @@
+"""FSDP1's flat tensors: their memory, their gradients, and the hooks that reduce those."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import _runtime_utils as fsdp
+from torch.overrides import TorchFunctionMode
+
+from precisionwrap.backends.sharded import outside_inference_mode
+from precisionwrap.base import torch_private
+
+# Where a flat tensor holds the (node, handle) of the hook that reduces it.
+_HOOK = "_post_backward_hook_state"
+
+
+class ReductionHooks:
+    """Sees to it that each backward reduces each flat tensor, whichever forwards it comes from.
+
+    FSDP1 reduces a flat tensor from a hook on the autograd node that writes its gradient, and adds that hook
+    only if there is none yet. Under mixed precision each forward has a node of its own, so a backward that
+    leaves out the first forward would silently reduce nothing. Hence two steps: after each forward its hook
+    is taken out of FSDP1's sight, so that the next adds one too, and a backward then keeps the right one.
+    """
+
+    def __init__(self, flats: Sequence[Any]) -> None:
+        self._flats = flats
+        self.aside: dict[Any, list[tuple[Any, Any]]] = {}  # for each flat tensor, one from each forward
+
+    @torch_private.never_compiled
+    def before_forward(self) -> None:
+        """A forward of a frozen model leaves a hook that only reshards, in the same place. If the model has
+        been unfrozen since, as in a GAN, that hook would keep FSDP1 from adding the one that reduces."""
+        for flat in self._flats:
+            if len(vars(flat).get(_HOOK, ())) == 1 and any(param.requires_grad for param in flat._params):
+                vars(flat).pop(_HOOK)[0].remove()
+
+    @torch_private.never_compiled
+    def after_forward(self) -> None:
+        for flat in self._flats:
+            if flat.requires_grad and _HOOK in vars(flat) and not torch_private.in_backward():
+                self.aside.setdefault(flat, []).append(vars(flat).pop(_HOOK))
+
+    def before_backward(self) -> None:
+        while self.aside:
+            flat, hooks = self.aside.popitem()
+            # Of the forwards in this backward, the earliest is differentiated last, when the sum is complete.
+            # Reentrant checkpointing hides the nodes of them all, and then recomputes with the latest one's.
+            chosen = next((hook for hook in hooks if torch_private.will_execute(hook[0])), hooks[-1])
+            if flat.requires_grad:
+                setattr(flat, _HOOK, chosen)
+            for hook in hooks:
+                if hook is not chosen or not flat.requires_grad:
+                    hook[1].remove()
+
+    def skip(self, flat: Tensor) -> None:
+        """Keep FSDP1 from reducing this tensor in the running backward."""
+        getattr(flat, _HOOK)[-1].remove()
+
+    def remove_all(self) -> None:
+        for flat in self._flats:
+            for hook in [*self.aside.pop(flat, []), vars(flat).pop(_HOOK, None)]:
+                if hook is not None:
+                    hook[-1].remove()
+
+
+class FlattenWithoutCopy(TorchFunctionMode):
+    """FSDP1 flattens a unit by concatenation, and so holds it twice. Blank tensors can be freed first."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.cat:
+            return func(*args, **(kwargs or {}))
+        pieces = args[0]
+        for piece in pieces:
+            piece.untyped_storage().resize_(0)
+        return pieces[0].new_empty(sum(piece.numel() for piece in pieces))
+
+
+def drop_gradient(flat: Tensor) -> None:
+    vars(flat).pop("_saved_grad_shard", None)
+    flat.grad = None
+
+
+def hide_gradient(handle: Any) -> None:
+    """While a flat tensor is gathered, its `.grad` from earlier micro-batches is a shard, and torch.compile
+    fails on the two sizes. So forward moves it to where FSDP1 itself holds it during backward."""
+    if handle and handle.uses_sharded_strategy and not torch_private.in_backward():
+        flat = handle.flat_param
+        if flat.grad is not None:
+            flat._saved_grad_shard, flat.grad = flat.grad, None
+
+
+def restore_gradient(handle: Any) -> None:
+    if handle and "_saved_grad_shard" in vars(handle.flat_param) and not torch_private.in_backward():
+        handle.flat_param.grad = vars(handle.flat_param).pop("_saved_grad_shard")
+
+
+def reshard(wrapper: Any) -> None:
+    handle, flat = wrapper._handle, wrapper._handle.flat_param
+    shows_shards = all(
+        getattr(i.module, i.param_name) is p for i, p in zip(flat._param_infos, flat._params, strict=True)
+    )
+    with outside_inference_mode():
+        if shows_shards:
+            handle._writeback_orig_params()  # resharding would undo an assignment to `.data`
+        fsdp._reshard(wrapper, handle, free_unsharded_flat_param=handle.uses_sharded_strategy)
+
+
+def unflattened(module: nn.Module) -> list[nn.Parameter]:
+    return [param for param in module.parameters() if not getattr(param, "_fsdp_flattened", False)]
