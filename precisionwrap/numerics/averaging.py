@@ -23,7 +23,7 @@ def move(
 
     An average follows a weight this way, and a weight takes on its average.
     """
-    old, new = _read(target, target_hidden), _read(source, source_hidden)
+    old, new = rounding.widen(target, target_hidden), rounding.widen(source, source_hidden)
     value = torch.where(s.rate < 1, _add(old, (new - old) * s.rate, noise[1]), new)
     if target_hidden is not None:
         value, low = rounding.to_master24(value, noise[0])
@@ -33,10 +33,6 @@ def move(
     elif target.dtype == torch.float16:
         value = _to_fp16(value, noise[0])
     target.copy_(value)
-
-
-def _read(tensor: Tensor, hidden: Tensor | None) -> Tensor:
-    return tensor.float() if hidden is None else rounding.from_master24(tensor, hidden)
 
 
 def _add(large: Tensor, small: Tensor, noise: Tensor) -> Tensor:

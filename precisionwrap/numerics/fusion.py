@@ -3,7 +3,7 @@
 import functools
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -31,6 +31,28 @@ class Job(NamedTuple):
     # An fp32 scalar on the device, which multiplies the first of `scalars`. If that gives NaN, the job changes
     # nothing. So a gradient can be bounded or skipped with no read. Jobs that run together all have one, or none.
     gate: Tensor | None = None
+
+
+def jobs_for(
+    scalars: Any,
+    tensors: Sequence[Any],
+    start: int,
+    *,
+    seed: int,
+    step: int,
+    name: str,
+    gate: Tensor | None = None,
+) -> Iterator[Job]:
+    """The jobs for `tensors`, which hold the elements of the tensor `name` from `start` on.
+
+    There is nearly always one job. A GPU idles while this runs, so it then makes no tensor, not even a view.
+    """
+    count = tensors[0].numel()
+    for begin, end in noise.chunks(start, start + count, noise.BLOCK):
+        pieces = tensors
+        if end - begin < count:
+            pieces = [t if t is None else t.data.view(-1)[begin - start : end - start] for t in tensors]
+        yield Job(scalars, noise.key(seed, step, name, begin), pieces, gate)
 
 
 def update(kernel: Callable[..., None], unbiased: bool, jobs: Sequence[Job], device: torch.device) -> None:

@@ -50,7 +50,7 @@ def adam(
     exp_avg: Tensor, exp_avg_sq: Tensor, max_exp_avg_sq: Tensor | None = None,
 ) -> None:  # fmt: skip
     w_noise, m_noise, v_noise = noise
-    w = _read(weight, hidden)
+    w = rounding.widen(weight, hidden)
     g = grad.float() * s.grad_factor + s.l2 * w
     is_int8 = exp_avg.dtype == torch.int8
     m, v = (
@@ -85,7 +85,7 @@ def sgd(
     momentum_buffer: Tensor | None = None,
 ) -> None:  # fmt: skip
     w_noise, b_noise, _ = noise
-    w = _read(weight, hidden)
+    w = rounding.widen(weight, hidden)
     g = grad.float() * s.grad_factor + s.l2 * w
     if momentum_buffer is not None:
         buffer = momentum_buffer.float() * s.momentum + g * s.one_minus_dampening
@@ -99,10 +99,6 @@ def store(
 ) -> None:
     """Round an fp32 value that another optimizer has computed into a weight, or into a moment."""
     _write_weight(target, hidden, value.float(), noise[0], unbiased)
-
-
-def _read(weight: Tensor, hidden: Tensor | None) -> Tensor:
-    return weight.float() if hidden is None else rounding.from_master24(weight, hidden)
 
 
 def _write(target: Tensor, value: Tensor, noise: Tensor) -> None:

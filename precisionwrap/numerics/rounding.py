@@ -57,6 +57,11 @@ def from_master24(visible: Tensor, hidden: Tensor) -> Tensor:
     return torch.where(wide == 0, wide, _float(_bits(wide) + (hidden.int() << 8)))
 
 
+def widen(weight: Tensor, hidden: Tensor | None) -> Tensor:
+    """A stored weight in fp32, with master24's hidden bits if it has them."""
+    return weight.float() if hidden is None else from_master24(weight, hidden)
+
+
 def dither(x: Tensor, noise: Tensor) -> Tensor:
     """A 16-bit `x` as fp32, anywhere strictly inside the cell that rounds back to it. Zeros stay zero."""
     dropped = 16 if x.dtype == torch.bfloat16 else 13

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError
-from precisionwrap.numerics import averaging, fusion, noise
+from precisionwrap.numerics import averaging, fusion
 from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.policy import fields
 from precisionwrap.runtime.runtime import Runtime, runtime_of
@@ -108,14 +108,11 @@ class Ema:
 
     def _move(self, purpose: str, rate: float, operands: Mapping[Shard, Operands]) -> None:
         """One launch for each mix of dtypes. `purpose` keeps the noise apart from the optimizer's."""
-        scalars, seed, jobs = averaging.Scalars(rate), self._runtime.policy.seed, []
+        scalars, seed = averaging.Scalars(rate), self._runtime.policy.seed
+        jobs: list[fusion.Job] = []
         for shard, tensors in operands.items():
-            count = len(tensors[0])
-            for start, stop in noise.chunks(shard.start, shard.start + count, noise.BLOCK):
-                here = slice(start - shard.start, stop - shard.start)
-                pieces = [t if t is None or stop - start == count else t[here] for t in tensors]
-                key = noise.key(seed, self._updates, f"{purpose}:{shard.name}", start)
-                jobs.append(fusion.Job(scalars, key, pieces))
+            name = f"{purpose}:{shard.name}"
+            jobs += fusion.jobs_for(scalars, tensors, shard.start, seed=seed, step=self._updates, name=name)
         fusion.update(averaging.move, True, jobs, self._runtime.world.device)
 
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from precisionwrap.base.nested import map_tensors
 from precisionwrap.errors import PolicyError
-from precisionwrap.numerics import fusion, kernels, noise
+from precisionwrap.numerics import fusion, kernels
 from precisionwrap.numerics.fusion import Job
 from precisionwrap.optim import state, subset
 from precisionwrap.optim.clip import multiply_
@@ -177,11 +177,11 @@ def _write(
     if target.dtype != torch.bfloat16 or not has_update_rule(task.policy):
         target.copy_(values)
         return
-    values, name = values.float().contiguous(), f"{piece.shard.name}:{key}" if key else piece.shard.name
-    for start, stop in noise.chunks(piece.start, piece.start + len(values), noise.BLOCK):
-        here = slice(start - piece.start, stop - piece.start)
-        tensors = [target[here], None if hidden is None else hidden[here], values[here]]
-        yield Job(kernels.StoreScalars(), noise.key(task.policy.seed, task.count, name, start), tensors)
+    name = f"{piece.shard.name}:{key}" if key else piece.shard.name
+    tensors = [target, hidden, values.float().contiguous()]
+    yield from fusion.jobs_for(
+        kernels.StoreScalars(), tensors, piece.start, seed=task.policy.seed, step=task.count, name=name
+    )
 
 
 def _refuse_subclass(task: Task, key: str, moment: Tensor) -> None:

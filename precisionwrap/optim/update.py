@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precisionwrap.numerics import fusion, noise
+from precisionwrap.numerics import fusion
 from precisionwrap.numerics.fusion import Job
 from precisionwrap.optim.rules import MOMENTS, Rule, rule_for
 from precisionwrap.policy import Policy
@@ -56,16 +56,15 @@ def _jobs(
                 grad,
                 *[shard.unwrap(state[name]) for name in moments],
             ]
-            count = grad.numel()
-            for start, stop in noise.chunks(shard.start, shard.start + count, noise.BLOCK):
-                here = slice(start - shard.start, stop - shard.start)
-                pieces = tensors if stop - start == count else [_part(t, here) for t in tensors]
-                key = noise.key(seed, state["step"], shard.name, start)
-                yield Job(scalars, key, pieces, gates.get(shard))
-
-
-def _part(tensor: Tensor | None, here: slice) -> Tensor | None:
-    return None if tensor is None else tensor.data.view(-1)[here]
+            yield from fusion.jobs_for(
+                scalars,
+                tensors,
+                shard.start,
+                seed=seed,
+                step=state["step"],
+                name=shard.name,
+                gate=gates.get(shard),
+            )
 
 
 def _number(value: Any) -> Any:
