@@ -175,3 +175,8 @@ def _warn_of_losses(policy: Policy, plan: Plan) -> None:
             f"Weights are stored in {dtype_name(policy.param_dtype)} with update: nearest, so every update "
             "under half a rounding step is lost. bf16_sr keeps them in the same memory."
         )
+    if policy.keep_fp32.outputs and policy.output_dtype in (torch.bfloat16, torch.float16):
+        warn(
+            "keep_fp32.outputs is set, but output_dtype rounds what the model returns to "
+            f"{dtype_name(policy.output_dtype)}, logits included. Set output_dtype to float32 or null."
+        )

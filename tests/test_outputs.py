@@ -80,6 +80,16 @@ def test_backward_is_a_plain_layers():
     assert_identical(*grads)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_an_output_dtype_that_rounds_them_again_warns(dtype, recwarn):
+    wrapped(Tiny(), outputs=(), output_dtype=dtype)
+    wrapped(Tiny(), output_dtype="float32")
+    wrapped(Tiny(), output_dtype=None)
+    assert not [w for w in recwarn if w.category is pw.PrecisionWarning]
+    with pytest.warns(pw.PrecisionWarning, match="keep_fp32.outputs is set, but output_dtype"):
+        wrapped(Tiny(), output_dtype=dtype)
+
+
 def test_storage_and_ties_stay_and_describe_says_why():
     model = wrapped(Tiny(), "bf16_sr")
     assert model.head.weight is model.table.weight and model.head.weight.dtype == torch.bfloat16
