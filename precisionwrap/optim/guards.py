@@ -115,7 +115,8 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             backward = ", and call `optimizer.backward(loss)`" if runtime.policy.loss_scale else ""
             raise PolicyError(
                 f"The policy has {cause}, which {type(optimizer).__name__}.step() would ignore. Write "
-                f"`optimizer = wrap_optimizer(optimizer, model)`{backward}."
+                f"`optimizer = wrap_optimizer(optimizer, model)`{backward}. Step what that returns, not the "
+                "optimizer inside it."
             )
         refuse_shape_dependent(optimizer, runtime)
         refuse_step_in_backward(runtime)
