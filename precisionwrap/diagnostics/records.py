@@ -16,6 +16,7 @@ SAMPLES = 128
 Framework = Literal["loop", "trainer", "lightning", "recipe"]  # who owns the training loop
 # nearest: torch's own arithmetic. unbiased: a policy says so, which is then tested. unknown: neither.
 Rounding = Literal["nearest", "unbiased", "unknown"]
+Role = Literal["values", "statistic", "term"]  # of gathered numbers in a loss; `watch/roles.py` explains them
 
 
 @dataclass
@@ -71,6 +72,8 @@ class Gather:
     restored: bool = False  # the script joined it to a tensor that has a gradient, such as its own slice
     gradient: Array | None = None  # of the joined tensor: the norms of some columns
     factors: list[float] = field(default_factory=list)  # the numbers by which the loss was multiplied
+    roles: list[Role] = field(default_factory=list)  # each way in which it went into the loss
+    of_losses: bool = False  # it holds a number for each rank or example, and backward reached this rank's
 
 
 @dataclass

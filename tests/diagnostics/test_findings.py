@@ -9,7 +9,7 @@ import pytest
 
 from precisionwrap.diagnostics.checks import caveats
 from precisionwrap.diagnostics.checks.finding import CODES
-from tests.diagnostics import cases, rank_cases, rounding_cases
+from tests.diagnostics import cases, gather_cases, rank_cases, rounding_cases
 from tests.diagnostics.harness import ROOT, example, findings, read, watch, watch_and_check_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore::precisionwrap.errors.PrecisionWarning")
@@ -38,6 +38,15 @@ def test_on_two_ranks(name: str, planted: bool, ranks: Callable, tmp_path: Path)
     ranks(2)(rank_cases.log_case, name, planted, tmp_path)
     assert read(tmp_path).ranks == [0, 1]
     check(rank_cases.CASES[name], planted, tmp_path)
+
+
+@twins
+@pytest.mark.parametrize("name", gather_cases.CASES)
+def test_a_statistic_of_a_gather_needs_no_gradient(
+    name: str, planted: bool, ranks: Callable, tmp_path: Path
+) -> None:
+    ranks(2)(gather_cases.log_case, name, planted, tmp_path)
+    check(gather_cases.CASES[name], planted, tmp_path)
 
 
 @pytest.mark.parametrize("backend", rank_cases.BACKENDS)

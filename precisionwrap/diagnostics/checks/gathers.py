@@ -17,7 +17,7 @@ def detached_gather(run: Run) -> Finding | None:
     their number. Each then finds the whole gradient of its slice, and the average over ranks is exact."""
     cut, unscaled = set(), set()
     for record in run.records if run.world > 1 else ():
-        for gather in record.gathers:
+        for gather in filter(_needs_gradient, record.gathers):
             scaled = _is_scaled(gather, record.backwards)
             # An overflow under a loss scale hides the gradient, which leaves the factor as the only sign.
             if scaled and gather.gradient is not None and not np.isfinite(gather.gradient).all():
@@ -40,6 +40,12 @@ def detached_gather(run: Run) -> Finding | None:
     else:
         return None
     return Finding("detached-gather", message, sorted(cut or unscaled), {"ranks": run.world})
+
+
+def _needs_gradient(gather: Gather) -> bool:
+    """A statistic is meant to be a constant. Added to the loss, it is a term that trains nothing, unless
+    it comes from losses that are trained anyway: then it is a baseline, or is there for the log."""
+    return "values" in gather.roles or ("term" in gather.roles and not gather.of_losses)
 
 
 def _has_one_loss(gather: Gather, records: list[Record]) -> bool:
