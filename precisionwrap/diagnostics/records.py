@@ -61,6 +61,7 @@ class Clip:
     norm: float | None  # None: there is none, or the function takes in all ranks by construction
     scale: float  # what the gradients were divided by only afterwards
     by_value: bool = False  # the limit is on each element, and not on the norm
+    largest: float | None = None  # of those elements on this rank, before the clip
 
 
 @dataclass(eq=False)
@@ -116,6 +117,7 @@ class Record:
     samples: dict[str, Sample] = field(default_factory=dict)
     loss: float | None = None
     loss_scale: float = 1.0
+    asked_for_scale: bool = False  # the script has called its scaler's `get_scale`
     backwards: int = 0
     clips: list[Clip] = field(default_factory=list)
     shrink: float | None = None  # the factor applied to all gradients since backward, unscaling aside

@@ -166,6 +166,22 @@ def threshold_not_scaled(planted: bool) -> nn.Module:
     )
 
 
+@case("clip-before-unscale", says="norm of 35 while they are 512 times")
+def large_threshold(planted: bool) -> nn.Module:
+    return scaled(lambda model: clip_grad_norm_(model.parameters(), 35), unscale=not planted, scale=512)
+
+
+@case("clip-before-unscale", says="norm of 35 while they are 512 times")
+def large_threshold_by_hand(planted: bool) -> nn.Module:
+    return scaled(lambda model: clip_by_hand(model, 35), unscale=not planted, scale=512)
+
+
+@case("clip-before-unscale", says="a value of 35 while they are 512 times")
+def large_value_against_one_that_no_gradient_reaches(planted: bool) -> nn.Module:
+    limit = 35 if planted else 5000
+    return scaled(lambda model: nn.utils.clip_grad_value_(model.parameters(), limit), False, scale=512)
+
+
 @case("clip-before-unscale", says="norm of 0.5 ")
 def scaled_clip_by_hand(planted: bool) -> nn.Module:
     return scaled(lambda model: clip_by_hand(model, 0.5), unscale=not planted)
@@ -211,11 +227,9 @@ def scaled_by_hand(clip: Callable, planted: bool) -> nn.Module:
 
 
 @case("clip-before-unscale", says="1024 times")
-def torch_clip_under_a_policy(planted: bool) -> nn.Module:
+def clip_by_hand_under_a_policy(planted: bool) -> nn.Module:
     model = pw.wrap_model(Net(), pw.load_policy("fp16_master", loss_scale=1024), "single")
-    clip = (
-        (lambda: clip_grad_norm_(model.parameters(), 1.0)) if planted else lambda: pw.clip_grad_norm_(model)
-    )
+    clip = (lambda: clip_by_hand(model, 1.0)) if planted else lambda: pw.clip_grad_norm_(model)
     return train(model, pw.wrap_optimizer(adamw(model), model), before_step=lambda step: clip())
 
 

@@ -41,6 +41,7 @@ def caveats(run: Run) -> list[str]:
             f"Scaled gradients overflowed in {len(overflows)} of {count(run.steps, 'step')}. That is how a "
             "dynamic loss scale finds its level, but those steps show nothing of the update."
         )
+    notes += clipping.doubts(run)
     if share := updates.unclear_rounding(run):
         notes.append(
             f"{percent(share)} of updates changed no weight, and too few were due to for the doctor to tell "

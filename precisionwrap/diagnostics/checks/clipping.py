@@ -1,6 +1,7 @@
 """Clipping by the wrong norm: one shard's, or one that still carries the loss scale."""
 
 import math
+from dataclasses import dataclass
 
 from precisionwrap.diagnostics.checks.finding import Finding
 from precisionwrap.diagnostics.records import Clip
@@ -8,37 +9,127 @@ from precisionwrap.diagnostics.run import Run
 
 # Wider than the rounding of a factor that is measured on 16-bit gradients.
 _SAME = 0.02
-# The thresholds that people mean for unscaled gradients.
-_SMALLEST_USUAL, _LARGEST_USUAL = 0.01, 10
+_LARGEST_FLOAT16 = 65504.0
+_MOST_DIGITS = 4  # that can be told in a threshold that was measured
+
+
+@dataclass
+class _ScaledClip:
+    """A clip of gradients that carry a loss scale, at one step."""
+
+    clip: Clip
+    size: float  # of the scaled gradients: the norm or the element that the limit was held against
+    knows_scale: bool  # the script asked its scaler for the scale, or applies it by hand
+
+    @property
+    def real_limit(self) -> float:
+        return self.clip.limit / self.clip.scale
+
+    @property
+    def matters(self) -> bool:
+        """Whether it does something else than the same clip would do after unscaling."""
+        size = self.size if math.isfinite(self.size) else _LARGEST_FLOAT16  # it overflowed
+        return max(size, size / self.clip.scale) > self.clip.limit
 
 
 def clip_before_unscale(run: Run) -> Finding | None:
-    for clip in [clip for record in run.records for clip in record.clips] + _clips_by_hand(run):
-        # Multiplying the threshold by the scale is a sound way to clip scaled gradients.
-        if clip.scale > 1 and (clip.limit <= _LARGEST_USUAL or clip.limit / clip.scale < _SMALLEST_USUAL):
-            what, key = ("a value", "clip_value") if clip.by_value else ("a norm", "max_norm")
-            message = (
-                f"Gradients are clipped to {what} of {clip.limit:.3g} while they are {clip.scale:.0f} times "
-                f"too large, so the real threshold is {clip.limit / clip.scale:.2g}."
-            )
-            if not clip.by_value and (norms := [norm for norm in run.grad_norm if math.isfinite(norm)]):
-                message += f" Their norm is {norms[0]:.3g}."
-            return Finding("clip-before-unscale", message, [], {key: clip.limit, "loss_scale": clip.scale})
+    for steps in _scaled_clips(run):
+        if not _is_multiplied(steps) and (mattering := [step for step in steps if step.matters]):
+            return _finding(mattering)
     return None
 
 
-def _clips_by_hand(run: Run) -> list[Clip]:
-    """Averaging also shrinks scaled gradients. Only a clip brings them to the same norm at every step."""
-    shrunk = [
-        (float(run.grad_norm[r.step - 1]) * r.loss_scale * r.shrink_while_scaled, r.loss_scale)
-        for r in run.records
-        if r.rank == run.ranks[0] and r.samples and not r.clips and r.shrink_while_scaled < 1 - _SAME
-    ]
+def doubts(run: Run) -> list[str]:
+    """Notes on clips of scaled gradients that are no finding, but may still be a mistake."""
+    notes = []
+    for steps in _scaled_clips(run):
+        first, matters = steps[0], any(step.matters for step in steps)
+        if not _is_multiplied(steps):
+            if not matters and math.isfinite(first.clip.limit):
+                notes.append(
+                    f"Gradients are clipped at {first.clip.limit:.4g} while they carry a loss scale. They did "
+                    "not reach that in the watched steps, but may later. Unscale before clipping."
+                )
+        elif matters and not _scale_changes(steps):
+            notes.append(
+                f"Gradients are clipped at {first.clip.limit:.4g} while they are scaled. That is taken to be "
+                f"{first.real_limit:.4g} times the loss scale. If it is not meant so, unscale before clipping."
+            )
+    return list(dict.fromkeys(notes))
+
+
+def _finding(steps: list[_ScaledClip]) -> Finding:
+    clip = steps[0].clip
+    what, key = ("a value", "clip_value") if clip.by_value else ("a norm", "max_norm")
+    factor = f"{clip.scale:.0f} times too large" if clip.scale >= 2 else f"scaled by {clip.scale:.3g}"
+    message = (
+        f"Gradients are clipped to {what} of {clip.limit:.4g} while they are {factor}, so the real "
+        f"threshold is {steps[0].real_limit:.2g}."
+    )
+    norms = [step.size / step.clip.scale for step in steps if math.isfinite(step.size)]
+    if norms and not clip.by_value:
+        message += f" Their norm is {norms[0]:.3g}."
+    return Finding("clip-before-unscale", message, [], {key: clip.limit, "loss_scale": clip.scale})
+
+
+def _scaled_clips(run: Run) -> list[list[_ScaledClip]]:
+    """For each of the script's clips on each rank, the steps at which it met scaled gradients."""
+    by_hand = _clips_by_hand(run)
+    found: dict[tuple[int, int, int, bool], list[_ScaledClip]] = {}
+    for record in run.records:
+        for index, clip in enumerate(record.clips or by_hand.get((record.rank, record.step), [])):
+            if clip.scale == 1 or not record.samples:
+                continue
+            size = clip.largest if clip.by_value else clip.norm
+            if size is None:
+                size = float(run.grad_norm[record.step - 1]) * record.loss_scale
+            scaled = _ScaledClip(clip, size, knows_scale=record.asked_for_scale or record.loss_scale == 1)
+            found.setdefault((record.rank, record.optimizer, index, clip.by_value), []).append(scaled)
+    return list(found.values())
+
+
+def _is_multiplied(steps: list[_ScaledClip]) -> bool:
+    """Whether the script multiplies its threshold by the scale, which is a sound way to clip.
+
+    A scale that changes shows it. Otherwise the sign is that people write round numbers: under a scale of
+    512, a limit of 17920 was written as 35, and a limit of 35 was not written as 0.068359375.
+    """
+    if _scale_changes(steps):
+        if _agree([step.clip.limit for step in steps]):
+            return False
+        if _agree([step.real_limit for step in steps]):
+            return True
+    limit, real = steps[0].clip.limit, steps[0].real_limit
+    if _digits(real) != _digits(limit):
+        return _digits(real) < _digits(limit)
+    # Both are as round, like 32 and 0.25. Only a script that knows the scale can have multiplied by it.
+    return steps[0].knows_scale and limit > 1 and real >= 0.1
+
+
+def _scale_changes(steps: list[_ScaledClip]) -> bool:
+    return not _agree([step.clip.scale for step in steps])
+
+
+def _digits(number: float) -> int:
+    """How many significant digits it takes to write."""
+    for digits in range(1, _MOST_DIGITS):
+        if math.isclose(float(f"{number:.{digits}g}"), number, rel_tol=10.0**-_MOST_DIGITS):
+            return digits
+    return _MOST_DIGITS
+
+
+def _clips_by_hand(run: Run) -> dict[tuple[int, int], list[Clip]]:
+    """By rank and step. Averaging also shrinks scaled gradients, but only a clip brings them to the same
+    norm at every step."""
+    shrunk = {}
+    for r in run.records:
+        if r.rank == run.ranks[0] and r.samples and not r.clips and r.shrink_while_scaled < 1 - _SAME:
+            norm = float(run.grad_norm[r.step - 1]) * r.loss_scale
+            shrunk[r.rank, r.step] = [Clip(norm * r.shrink_while_scaled, norm, r.loss_scale)]
     factors = {r.shrink_while_scaled for r in run.records if r.shrink_while_scaled < 1 - _SAME}
-    if len(shrunk) < 2 or _agree(list(factors)) or not _agree([norm for norm, _ in shrunk]):
-        return []
-    norm, scale = shrunk[0]
-    return [Clip(norm, None, scale)]
+    if len(shrunk) < 2 or _agree(list(factors)) or not _agree([clip.limit for [clip] in shrunk.values()]):
+        return {}
+    return shrunk
 
 
 def local_clip(run: Run) -> Finding | None:

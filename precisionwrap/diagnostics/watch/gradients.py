@@ -37,11 +37,18 @@ class GradientWatch:
         self.inventory = inventory
         self.scaler: torch.amp.GradScaler | None = None
         self.scaled_by = 1.0
+        self.asked_for_scale = False
+        self.largest: float | None = None  # the largest element that the running clip by value was given
         self.marks: list[_Mark] = []
 
     def note_scaler(self, scaler: torch.amp.GradScaler) -> None:
         if scaler.is_enabled():
+            asked = self.asked_for_scale  # the doctor's own call does not count
             self.scaler, self.scaled_by = scaler, scaler.get_scale()
+            self.asked_for_scale = asked
+
+    def before_get_scale(self, scaler: torch.amp.GradScaler) -> None:
+        self.asked_for_scale = True
 
     def scale(self, optimizer: torch.optim.Optimizer | None = None) -> float:
         """The loss scale that the gradients carry now, as far as a GradScaler or a policy says."""
@@ -68,17 +75,26 @@ class GradientWatch:
         self.marks.append(_Mark(values, scale))
         return self.marks[-1]
 
+    def before_clip_by_value(self, params: Iterable[Tensor]) -> None:
+        """Samples would miss the few elements that such a clip is there for."""
+        self.mark()
+        grads = [observe.local_of(param.grad) for param in params if param.grad is not None]
+        readable = [grad for grad in grads if internals.is_readable(grad) and grad.numel()]
+        sizes = sampling.read_numbers([torch.linalg.vector_norm(grad, math.inf).float() for grad in readable])
+        self.largest = float(np.max(sizes, initial=0.0))
+
     def after_clip(
         self, params: Iterable[Tensor], limit: float, norm: Tensor | None, by_value: bool = False
     ) -> None:
         mark = self.mark()
         own_norm = None if norm is None or observe.spans_ranks(norm) else float(norm)
-        mark.clip = Clip(float(limit), own_norm, mark.scale, by_value)
+        mark.clip = Clip(float(limit), own_norm, mark.scale, by_value, self.largest if by_value else None)
         mark.clipped = frozenset(map(id, params))
 
     def before_step(self, record: Record, optimizer: torch.optim.Optimizer, held: dict[str, Weight]) -> float:
         """Fill in the record. Returns what to divide gradients by to have them unscaled and unclipped."""
         last = self.mark(optimizer)
+        record.asked_for_scale = self.asked_for_scale
         marks, params = self.marks, {id(weight.param) for weight in held.values()}
         ratios = [_ratio(old, new, held) for old, new in itertools.pairwise(marks)]
 
@@ -109,7 +125,9 @@ def _clamp(mark: _Mark, held: dict[str, Weight]) -> Clip | None:
     reaching = sum((np.abs(values) == limit).any() for values in tensors)
     if not 0 < limit < np.inf or not (above and below) or above + below < _FEWEST_CLAMPED or reaching < 2:
         return None
-    return Clip(float(limit) * mark.scale, None, mark.scale, by_value=True)
+    scaled = float(limit) * mark.scale
+    # What it cut off is gone. All that is known is that it was more than the limit.
+    return Clip(scaled, None, mark.scale, by_value=True, largest=math.nextafter(scaled, math.inf))
 
 
 def _ratio(old: _Mark, new: _Mark, held: dict[str, Weight]) -> float | None:

@@ -56,6 +56,7 @@ class Watcher:
 
         self._wrap(torch.autograd, "backward", self._backward)
         self._wrap(torch.amp.GradScaler, "step", self._scaler_step)
+        self._wrap(torch.amp.GradScaler, "get_scale", _preceded(guard(recorder.gradients.before_get_scale)))
         for scaler in observe.SCALERS:
             self._wrap(
                 scaler, "scale", _preceded(guard(lambda s, *_, **__: recorder.gradients.note_scaler(s)))
@@ -153,7 +154,7 @@ class Watcher:
         self, original: Function, parameters: Any, clip_value: float, *args: Any, **kwargs: Any
     ) -> None:
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        self._note(self.recorder.gradients.mark)
+        self._note(self.recorder.gradients.before_clip_by_value, parameters)
         original(parameters, clip_value, *args, **kwargs)
         self._note(self.recorder.gradients.after_clip, parameters, clip_value, None, by_value=True)
 
