@@ -127,6 +127,8 @@ class Record:
     origin: Origin | None = None
     buffers: dict[str, str] = field(default_factory=dict)  # the 16-bit ones, and their dtypes
     statistics: dict[str, str] = field(default_factory=dict)  # norm layers that take theirs in 16 bits
+    half_loss: dict[str, str] = field(default_factory=dict)  # its `value` and `softmax`, if in 16 bits
+    autocast: bool = False  # the script was seen to use it
     gathers: list[Gather] = field(default_factory=list)
     sums: dict[str, str] = field(default_factory=dict)  # call sites of 16-bit all-reduces, and dtypes
     tally: list[float] | None = None  # the fields of `optim.lost.Tally`, where rounding had to be measured

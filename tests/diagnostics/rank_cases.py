@@ -95,6 +95,23 @@ def fsdp1_no_sync(planted: bool) -> nn.Module:
     return train(model, before_forward=first_micro_batch)
 
 
+class WithItsLoss(Net):
+    """Multiplies its loss by a learned number, which FSDP1 cuts out of a larger 16-bit tensor."""
+
+    def __init__(self, widen: bool) -> None:
+        super().__init__()
+        self.gain, self.widen = nn.Parameter(torch.ones(1, device=DEVICE)), widen
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = super().forward(x)
+        return (output.float() if self.widen else output).square().mean() * self.gain.float()
+
+
+@case("low-precision-loss", says="value is rounded to bfloat16")
+def loss_inside_fsdp1(planted: bool) -> nn.Module:
+    return train(fsdp1(WithItsLoss(widen=not planted), BF16, FP32), loss_of=lambda loss, target: loss)
+
+
 @case("low-precision-sum", "head.weight", "2 ranks in float16")
 def ddp_compression(planted: bool) -> nn.Module:
     model = DistributedDataParallel(Net())

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import precisionwrap as pw
 from precisionwrap.diagnostics.checks.advice import ADVICE
 from precisionwrap.diagnostics.checks.finding import CODES
-from tests.diagnostics import cases, rounding_cases
+from tests.diagnostics import cases, loss_cases, rounding_cases
 from tests.diagnostics.harness import findings, watch
 from tests.diagnostics.loops import Net, adamw, train
 
@@ -36,6 +37,7 @@ def stalled_masters() -> torch.nn.Module:
             {"micro_batches": 2},
             'pw.load_policy("bf16_sr", accumulate_dtype="float32")',
         ),
+        ("low-precision-loss", lambda: Net().bfloat16(), {"loss_of": F.cross_entropy}, '"bf16_sr"'),
         ("stalled-compute-weights", stalled_masters, {"autocast": torch.bfloat16}, '"bf16_sr"'),
         (
             "underflow",
@@ -86,6 +88,11 @@ def test_a_script_that_has_a_policy_is_told_what_to_change_in_it(tmp_path: Path)
     line = under(pw.load_policy("bf16_8bit"), tmp_path / "before")["low-precision-sum"].lines[1]
     changed = eval(re.search(r"pw\.load_policy\(.*?\)", line)[0], {"pw": pw, "policy": "bf16_8bit"})
     assert changed.state_dtype == torch.int8 and under(changed, tmp_path / "after") == {}
+
+
+def test_a_policy_that_returns_16_bits_to_a_loss_is_told_to_widen_them(tmp_path: Path) -> None:
+    watch(lambda: loss_cases.CASES["policy_that_leaves_outputs_in_bf16"].train(True), tmp_path)
+    assert 'load_policy(policy, output_dtype="float32")' in findings(tmp_path)["low-precision-loss"].lines[1]
 
 
 @pytest.mark.parametrize("name", ["bf16_sr_that_rounds_to_nearest", "lion_against_kahan_sums"])

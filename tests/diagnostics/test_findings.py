@@ -9,11 +9,11 @@ import pytest
 
 from precisionwrap.diagnostics.checks import caveats
 from precisionwrap.diagnostics.checks.finding import CODES
-from tests.diagnostics import cases, gather_cases, rank_cases, rounding_cases
+from tests.diagnostics import cases, gather_cases, loss_cases, rank_cases, rounding_cases
 from tests.diagnostics.harness import ROOT, example, findings, read, watch, watch_and_check_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore::precisionwrap.errors.PrecisionWarning")
-ON_ONE_PROCESS = cases.CASES | rounding_cases.CASES
+ON_ONE_PROCESS = cases.CASES | rounding_cases.CASES | loss_cases.CASES
 twins = pytest.mark.parametrize("planted", [True, False], ids=["planted", "healthy"])
 
 

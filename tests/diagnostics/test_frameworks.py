@@ -32,8 +32,12 @@ def hugging_face_trainer(folder: Path, dtype: torch.dtype, fix: tuple[str, ...] 
         save_strategy="no",
         report_to="none",
     )
+    model = BertForSequenceClassification(config).to(dtype)
+    model.classifier.register_forward_hook(
+        lambda module, args, logits: logits.float()
+    )  # as language models do
     try:
-        trainer = Trainer(BertForSequenceClassification(config).to(dtype), arguments, train_dataset=rows)
+        trainer = Trainer(model, arguments, train_dataset=rows)
         exec("\n".join(fix), {"trainer": trainer})
         watch(trainer.train, folder)
     finally:

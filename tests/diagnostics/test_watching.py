@@ -149,6 +149,16 @@ def test_underflow_in_compiled_code_shows_in_the_weights_gradients(tmp_path: Pat
     assert "layers.1.fc.weight" in findings(tmp_path)["underflow"].tensors
 
 
+@pytest.mark.parametrize(("dtype", "found"), [(torch.bfloat16, True), (torch.float32, False)])
+def test_a_compiled_loss_shows_the_dtype_of_its_value(
+    dtype: torch.dtype, found: bool, tmp_path: Path
+) -> None:
+    loss_and_logits = torch.compile(lambda x: (x.to(dtype).square().mean(), x * 2), backend="aot_eager")
+    with Watcher(tmp_path, STEPS):
+        train(Net().bfloat16(), loss_of=lambda output, target: loss_and_logits(output)[0].float(), steps=2)
+    assert ("low-precision-loss" in findings(tmp_path)) == found
+
+
 @pytest.mark.parametrize(
     ("device", "layer", "matmul", "expected"),
     [

@@ -21,6 +21,7 @@ _CHECKS = (
     updates.stalled_average,
     updates.stalled_compute_weights,
     dtypes.low_precision_sum,
+    dtypes.low_precision_loss,
     dtypes.low_precision_buffer,
     dtypes.low_precision_norm,
 )

@@ -104,6 +104,20 @@ ADVICE = {
             "them in float32 too.",
         },
     ),
+    "low-precision-loss": Advice(
+        "Call .float() on the model's output before the loss or its softmax, and not on the loss afterwards. "
+        "Or call torch's loss function inside torch.autocast.",
+        "A policy computes torch's loss functions and log_softmax in float32 inside the model's forward, and "
+        "returns outputs in its output_dtype. A loss that is written by hand inside forward still needs "
+        ".float().",
+        settings={"output_dtype": "float32"},
+        fix_in={
+            "trainer": "Set bf16=True or fp16=True, which runs the model's loss under autocast. In a loss of "
+            "your own, call .float() on the logits first.",
+            "lightning": "Call .float() on the model's output before the loss or its softmax. Or use a "
+            '"mixed" precision, which runs torch\'s loss functions under autocast.',
+        },
+    ),
     "low-precision-buffer": Advice(
         "Cast parameters only: model.to(dtype) and FSDP1's buffer_dtype round buffers too. Rebuild them in "
         "float32, since casting back does not restore their bits.",

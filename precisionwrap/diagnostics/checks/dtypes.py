@@ -1,4 +1,4 @@
-"""Sixteen bits where they do harm: in sums of gradients, in buffers and in norm layers."""
+"""Sixteen bits where they do harm: in sums of gradients, in the loss, in buffers and in norm layers."""
 
 from collections.abc import Iterable
 
@@ -37,6 +37,26 @@ def low_precision_sum(run: Run) -> Finding | None:
         "micro_batches": batches if over_batches else None,
     }
     return Finding("low-precision-sum", message, list(found), evidence)
+
+
+def low_precision_loss(run: Run) -> Finding | None:
+    parts = run.union("half_loss")
+    # Autocast itself leaves some softmaxes in 16 bits, and widens the loss after them.
+    if not parts or ("value" not in parts and any(record.autocast for record in run.records)):
+        return None
+    sentences = []
+    if dtype := parts.get("softmax"):
+        sentences.append(
+            f"The loss's softmax is taken in {dtype}, so each log-probability is off by up to "
+            f"{_half_step([dtype])} of itself, and the gradient is computed from those."
+        )
+    if dtype := parts.get("value"):
+        sentences.append(
+            f"The loss's value is rounded to {dtype}, by up to {_half_step([dtype])} of itself. That hides "
+            "smaller gains, and its backward starts in 16 bits too."
+        )
+    evidence = {"value": parts.get("value"), "softmax": parts.get("softmax")}
+    return Finding("low-precision-loss", " ".join(sentences), [], evidence)
 
 
 def low_precision_buffer(run: Run) -> Finding | None:

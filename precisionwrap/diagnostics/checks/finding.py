@@ -17,6 +17,7 @@ CODES = {
     "stalled-average": "error",
     "stalled-compute-weights": "warning",
     "low-precision-sum": "warning",
+    "low-precision-loss": "warning",
     "low-precision-buffer": "warning",
     "low-precision-norm": "warning",
     "grad-layout": "note",

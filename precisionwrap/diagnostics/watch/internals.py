@@ -54,12 +54,27 @@ def inside_function_forward() -> bool:
 
 
 def inside_function_backward() -> bool:
-    return isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
+    return is_custom(torch._C._current_autograd_node())
 
 
-def result_dtype(node: torch.autograd.graph.Node) -> torch.dtype:
+def is_custom(node: object) -> bool:
+    """Whether this node of a graph is the backward of an `autograd.Function`."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def result_count(node: torch.autograd.graph.Node) -> int:
+    return len(node._input_metadata)
+
+
+def result_dtype(node: torch.autograd.graph.Node, output: int = 0) -> torch.dtype:
     """The dtype of what the node's forward returned."""
-    return node._input_metadata[0].dtype
+    return node._input_metadata[output].dtype
+
+
+def result_shape(node: torch.autograd.graph.Node, output: int) -> list[int] | None:
+    """The shape of what the node's forward returned. A nested tensor has none."""
+    metadata = node._input_metadata[output]
+    return None if metadata.is_nested_tensor else metadata.shape
 
 
 def is_innermost(mode: TorchFunctionMode) -> bool:

@@ -21,6 +21,7 @@ from precisionwrap.diagnostics.watch.early import EarlyWatch
 from precisionwrap.diagnostics.watch.forward import ForwardWatch
 from precisionwrap.diagnostics.watch.gradients import GradientWatch
 from precisionwrap.diagnostics.watch.inventory import Inventory, on_the_heap
+from precisionwrap.diagnostics.watch.loss import half_parts
 from precisionwrap.policy.fields import dtype_name
 
 Optimizer = torch.optim.Optimizer
@@ -69,6 +70,9 @@ class Recorder:
         self.forward.after_backward(record)
         self.gradients.after_backward()
         record.loss_scale = self.gradients.scale()
+        record.autocast = self.inventory.autocast is not None
+        for root in tensors_in(roots):
+            record.half_loss |= half_parts(root)
         losses = [
             root.detach() for root in tensors_in(roots) if root.numel() == 1 and internals.is_readable(root)
         ]
