@@ -40,7 +40,8 @@ ADVICE = {
     ),
     "clip-before-unscale": Advice(
         "Call scaler.unscale_(optimizer), or divide by your own scale, before clipping.",
-        "A policy unscales, and then clips to its clip.max_norm. Take the script's own clipping out.",
+        "Under a policy, torch's clip_grad_norm_ and clip_grad_value_ unscale first, so the script can keep "
+        "its call and its threshold. Put one of them in place of any clip that is written by hand.",
     ),
     "lost-updates": Advice(
         "Keep weights and optimizer state in float32, and compute in 16 bits with torch.autocast or FSDP's "
@@ -73,7 +74,8 @@ ADVICE = {
     "local-clip": Advice(
         "Clip by the norm over all shards. Under FSDP1 call model.clip_grad_norm_(max_norm). Under FSDP2 "
         "give torch.nn.utils.clip_grad_norm_ the parameters themselves, not their local tensors.",
-        "A policy clips to its clip.max_norm by the whole gradient's norm. Take the script's own clipping out.",
+        "Under a policy, torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm) clips by the whole "
+        "gradient's norm. Keep that call, or put it in place of a clip that is written by hand.",
     ),
     "stalled-average": Advice(
         "Hold the average in float32, and cast it only to evaluate or save it. A copy of a 16-bit model "
@@ -209,7 +211,7 @@ def _code(framework: Framework, preset: str | None, settings: dict[str, Any]) ->
         _IMPORT,
         f"model = pw.wrap_model(model, {policy})  # in place of DDP, FSDP and autocast",
         "optimizer = pw.wrap_optimizer(optimizer, model)  # build the optimizer after wrap_model",
-        "optimizer.backward(loss)  # in place of loss.backward(), a scaler and clipping",
+        "optimizer.backward(loss)  # in place of loss.backward() and a scaler",
     )
 
 
