@@ -15,7 +15,7 @@ from precisionwrap.policy.sources import load_policy
 from precisionwrap.runtime.state import full_grads, full_state_dict
 from precisionwrap.wrap import no_sync, wrap_model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BackendConfig",

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from precisionwrap.backends import backend_class
 from precisionwrap.base import modules
 from precisionwrap.errors import some
+from precisionwrap.optim.clip import why_auto_adds_no_clip
 from precisionwrap.optim.ema import averages_of
 from precisionwrap.optim.footprint import Footprint, Size
 from precisionwrap.plan import float8
@@ -15,6 +16,7 @@ from precisionwrap.plan.plan import TensorPlan, make_plan
 from precisionwrap.policy import DynamicScale, Policy
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
+from precisionwrap.runtime.accumulate import SHORT_SUM
 from precisionwrap.runtime.runtime import runtime_of
 
 
@@ -41,7 +43,12 @@ def describe(model: nn.Module) -> str:
         list(runtime.optimizers),
         averages_of(runtime),
     )
-    return _render(runtime.model, backend.description, footprint, micro_batches=None)
+    dithered = {shard.plan for shard in backend.shards if shard.dithered_in}
+    steppers = [optimizer for optimizer, is_wrapped in runtime.optimizers.items() if is_wrapped]
+    clipping = _clipping(runtime.policy, why_auto_adds_no_clip([runtime], steppers), bool(steppers))
+    if runtime.optimizers and not steppers:
+        clipping = ["clipped only by the loop, since the optimizer is not wrapped"]
+    return _render(runtime.model, backend.description, footprint, None, dithered, clipping)
 
 
 def preview(
@@ -67,15 +74,25 @@ def preview(
     sharers = (shard_count or world_size) if kind.is_sharded else 1
     layout = f"{config.name} ({config.shard})" if kind.is_sharded else config.name
     footprint = Footprint(plan, policy, config, kind, world_size, sharers, optimizers)
-    return _render(model, layout, footprint, micro_batches)
+    # The values have not been seen, so only a 16-bit dtype tells that they will be dithered.
+    dithered = {tensor for tensor in plan.params if tensor.seen_in and tensor.original_dtype.itemsize == 2}
+    clipping = _clipping(policy, why_auto_adds_no_clip([], optimizers), bool(optimizers))
+    return _render(model, layout, footprint, micro_batches, dithered, clipping)
 
 
-def _render(model: nn.Module, layout: str, footprint: Footprint, micro_batches: int | None) -> Table:
+def _render(
+    model: nn.Module,
+    layout: str,
+    footprint: Footprint,
+    micro_batches: int | None,
+    dithered: set[TensorPlan],
+    clipping: list[str],
+) -> Table:
     plan, policy, ranks = footprint.plan, footprint.policy, footprint.ranks
     sharded = footprint.backend.is_sharded
     groups: dict[tuple[str, ...], list[TensorPlan]] = {}
     for tensor in plan.tensors:
-        groups.setdefault(_columns(tensor, policy, sharded), []).append(tensor)
+        groups.setdefault(_columns(tensor, tensor in dithered, sharded), []).append(tensor)
     rows: list[tuple[str, ...]] = [("", "tensors", "elements", "stored", "computed", "notes")]
     examples = [""]
     for (kind, *rest), tensors in groups.items():
@@ -94,34 +111,49 @@ def _render(model: nn.Module, layout: str, footprint: Footprint, micro_batches: 
             for i, (c, w) in enumerate(zip(row, widths, strict=True))
         ]
         lines += ["  ".join(cells).rstrip(), *([f"  {example}"] if example else [])]
-    return Table("\n".join([*lines, "", *_settings(policy), *plan.notes, *_memory(footprint, micro_batches)]))
+    return Table(
+        "\n".join([*lines, "", *_settings(policy, clipping), *plan.notes, *_memory(footprint, micro_batches)])
+    )
 
 
-def _columns(tensor: TensorPlan, policy: Policy, sharded: bool) -> tuple[str, ...]:
+def _columns(tensor: TensorPlan, is_dithered: bool, sharded: bool) -> tuple[str, ...]:
     kind = "buffers" if tensor.is_buffer else "trainable" if tensor.trainable else "frozen"
     stored = f"{dtype_name(tensor.storage)} + 8 bits" if tensor.hidden_bits else dtype_name(tensor.storage)
     notes = [reason for reason in (tensor.kept, tensor.fp32_output) if reason]
     if tensor.quantised:
         notes.append("quantised")
-    if tensor.dithered:
+    if is_dithered:
         notes.append("dithered")
     if sharded and tensor.whole and not tensor.is_buffer:
         notes.append("whole on every rank")
     return kind, stored, dtype_name(tensor.compute), "; ".join(notes)
 
 
-def _settings(policy: Policy) -> list[str]:
-    clip, scale = policy.clip, policy.loss_scale
+def _clipping(policy: Policy, why_none: str | None, knows_optimizer: bool) -> list[str]:
+    clip, words = policy.clip, []
+    if clip.max_norm == "auto" and why_none:
+        words.append(f"not clipped by step(): {why_none}")
+    elif clip.max_norm is not None:
+        unless = (
+            ""
+            if clip.max_norm != "auto"
+            else " unless the loop clips" + " or uses SGD" * (not knows_optimizer)
+        )
+        words.append(f"clipped to {clip.norm_type:g}-norm {clip.limit:g}{unless}")
+    if clip.max_growth:
+        words.append(f"each bounded by {clip.max_growth:g} times its running norm")
+    return words or ["not clipped"]
+
+
+def _settings(policy: Policy, clipping: list[str]) -> list[str]:
+    scale = policy.loss_scale
     accumulated = dtype_name(policy.accumulate_dtype or policy.param_dtype)
+    if policy.accumulate_dtype is None and policy.update != "nearest":
+        accumulated += f" (float32 beyond {SHORT_SUM} micro-batches)"
     gradients = [f"reduced in {dtype_name(policy.reduce_dtype)}", f"accumulated in {accumulated}"]
     if policy.reproducible:
         gradients = ["added in float32, in the order of their micro-batches"]
-    if clip.max_norm:
-        gradients.append(f"clipped to {clip.norm_type:g}-norm {clip.max_norm:g}")
-    if clip.max_growth:
-        gradients.append(f"each bounded by {clip.max_growth:g} times its running norm")
-    if not (clip.max_norm or clip.max_growth):
-        gradients.append("not clipped")
+    gradients += clipping
     if scale is not None:
         gradients.append(
             f"loss scale {f'from {scale.init:g}' if isinstance(scale, DynamicScale) else f'{scale:g}'}"
@@ -141,12 +173,16 @@ def _memory(footprint: Footprint, micro_batches: int | None) -> list[str]:
         whole, per_rank = map(sum, zip(Size(0, 0), *parts.values(), strict=True))
         return f"{whole / count:.1f} bytes per parameter, {_amount(per_rank)} per rank"
 
-    parts = footprint.state(accumulates)
+    parts = footprint.state(micro_batches or 1)
     *first, last = [f"{name} ({size.whole / count:.1f})" for name, size in parts.items()] or ["no weights"]
     listed = f"{', '.join(first)} and {last}" if first else last
     lines = [f"{listed}: {total(parts)}"]
-    if micro_batches is None and (several := footprint.state(accumulates=True)) != parts:
-        lines.append(f"with several micro-batches a step: {total(several)}")
+    if micro_batches is None:
+        several, many = footprint.state(2), footprint.state(SHORT_SUM + 1)
+        if several != parts:
+            lines.append(f"with several micro-batches a step: {total(several)}")
+        if many != several:
+            lines.append(f"with over {SHORT_SUM} micro-batches a step: {total(many)}")
     return lines + _within_a_step(footprint, accumulates)
 
 

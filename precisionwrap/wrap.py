@@ -12,11 +12,11 @@ from precisionwrap.backends.reduction import Reduction
 from precisionwrap.base.world import World, connect
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.libraries import torchao
-from precisionwrap.optim.clip import watch_torch_clipping
+from precisionwrap.optim import stock_averages, torch_clip
 from precisionwrap.optim.guards import watch_stock_optimizers
 from precisionwrap.optim.norm import require_exact_norm
 from precisionwrap.plan import float8
-from precisionwrap.plan.plan import Plan, make_plan
+from precisionwrap.plan.plan import Plan, make_plan, start_like
 from precisionwrap.policy import BackendConfig, Policy, as_plain
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
@@ -50,6 +50,20 @@ def wrap_model(
             fills one module's own tensors in place.
         methods: Names of further methods that run under the policy, as `forward` and `generate` do.
     """
+    return wrap(model, policy, backend, mesh=mesh, weights=weights, methods=methods)
+
+
+def wrap(
+    model: nn.Module,
+    policy: PolicySource,
+    backend: BackendSource,
+    *,
+    mesh: DeviceMesh | None = None,
+    weights: Weights = None,
+    methods: Iterable[str] = (),
+    reference_of: Runtime | None = None,
+) -> WrappedModel:
+    """`wrap_model`. A frozen model may be the `reference_of` a trained one, and is then rounded as that was."""
     world = connect(mesh)
 
     # Whatever can be refused is refused first: on every rank, and with the model untouched.
@@ -72,6 +86,8 @@ def wrap_model(
         torchao.convert_to_float8(model, linears, emulate=policy.float8.emulate)
         plan = make_plan(model, policy, config, in_files)
         plan.notes += notes
+    if reference_of is not None:
+        start_like(plan, reference_of.plan)
     for tensor in plan.params:
         registry.note_unwrapped(tensor.get(), tensor.name)
     install_casts(plan, policy, world.device)
@@ -92,8 +108,8 @@ def wrap_model(
     runtime = Runtime(model, policy, plan, wrapper)
     install_entries(runtime, methods)
     watch_stock_optimizers()
-    if policy.update_in_backward:
-        watch_torch_clipping()
+    torch_clip.make_exact()
+    stock_averages.follow(runtime)
     if world.size > 1:
         forbid_outer_ddp(model)
     wrapped = WrappedModel(runtime)

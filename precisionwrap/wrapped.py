@@ -94,6 +94,7 @@ class WrappedModel(nn.Module):
             tensors = state.full_state_dict(self)
         else:
             tensors = {name: t.get().detach() for t in runtime.plan.tensors for name in t.saved_names}
+            tensors = state.in_module_order(runtime, tensors)
         destination.update({prefix + name: tensor for name, tensor in tensors.items()})
         return destination
 

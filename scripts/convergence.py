@@ -4,15 +4,18 @@
     python scripts/convergence.py scratch GSM8K_DIR --out runs.jsonl --steps 2000 --lr 2e-3
     python scripts/convergence.py scratch GSM8K_DIR --out runs.jsonl --steps 500 --lr 2e-3 --spikes
     python scripts/convergence.py scratch GSM8K_DIR --out runs.jsonl --steps 500 --lr 2e-3 --muon
+    python scripts/convergence.py finetune GSM8K_DIR --out runs.jsonl --load-as float32 --export --widen
     python scripts/convergence_report.py runs.jsonl
 
 GSM8K_DIR holds train.jsonl and test.jsonl. Each finished run appends one line to the output.
 """
 
 import argparse
+import contextlib
 import json
 import random
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,6 +24,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import precisionwrap as pw
@@ -44,6 +48,18 @@ DEFAULTS = {
 }
 SPIKE, SPIKE_EVERY = 1000, 50  # what a planted spike multiplies a step's loss by, and how often
 MAX_TOKENS, HELD_OUT = 128, 32
+
+
+class WidenedProducts(TorchDispatchMode):
+    """Takes 16-bit matrix products in fp32, and rounds each sum once. That is the same arithmetic but for the
+    order of the sums, and ten times as fast on a processor that has to emulate them."""
+
+    PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.ops.aten.baddbmm)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket not in self.PRODUCTS or args[0].dtype not in (torch.bfloat16, torch.float16):
+            return func(*args, **(kwargs or {}))
+        return func(*(operand.float() for operand in args), **(kwargs or {})).to(args[0].dtype)
 
 
 def read_pairs(path: Path) -> list[tuple[str, str]]:
@@ -75,6 +91,14 @@ def loss_sum(model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
 def held_out_loss(model: nn.Module, batches: list[Batch]) -> float:
     losses, counts = zip(*(loss_sum(model, batch) for batch in batches), strict=True)
     return float(sum(losses)) / sum(counts)
+
+
+def loss_of_export(model: nn.Module, batches: list[Batch]) -> float:
+    """Of the bf16 files, computed in fp32, so that only the weights' rounding shows."""
+    with tempfile.TemporaryDirectory() as folder:
+        pw.export(model, folder, torch.bfloat16)
+        exported = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        return held_out_loss(exported.to(connect().device), batches)
 
 
 def shuffled(batches: list[Batch], seed: int) -> Iterator[Batch]:
@@ -123,13 +147,15 @@ def train(
             schedule.step()
         if step in marks:
             curve[step] = held_out_loss(model, data[1])
+    traits = {"with Muon": args.muon, "with spikes": args.spikes, "loaded as fp32": args.load_as == "float32"}
     return {
-        "model": args.model + (", with Muon" if args.muon else "") + (", with spikes" if args.spikes else ""),
+        "model": ", ".join([args.model, *(trait for trait, holds in traits.items() if holds)]),
         "lr": args.lr,
         "steps": args.steps,
         "variant": variant,
         "seed": seed,
         "curve": curve,
+        **({"exported": loss_of_export(model, data[1])} if args.export else {}),
     }
 
 
@@ -148,6 +174,11 @@ def main() -> None:
     parser.add_argument(
         "--spikes", action="store_true", help=f"multiply one loss in {SPIKE_EVERY} by {SPIKE}"
     )
+    parser.add_argument(
+        "--load-as", choices=["bfloat16", "float32"], default="bfloat16", help="the bf16 values"
+    )
+    parser.add_argument("--export", action="store_true", help="also score a bf16 export of the result")
+    parser.add_argument("--widen", action="store_true", help="for a processor without fast 16-bit products")
     args = parser.parse_args()
     variants = args.variants or DEFAULTS["muon" if args.muon else "spikes" if args.spikes else args.task]
     warnings.simplefilter("ignore", PrecisionWarning)  # bf16_pure is here to lose
@@ -162,7 +193,8 @@ def main() -> None:
 
     def build() -> nn.Module:
         if args.task == "finetune":
-            return transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+            model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+            return model.to(getattr(torch, args.load_as))
         sizes = {
             "hidden_size": 96,
             "intermediate_size": 256,
@@ -173,7 +205,8 @@ def main() -> None:
 
     for seed in args.seeds:
         for variant in variants:
-            line = json.dumps(train(build, data, variant, seed, args))
+            with WidenedProducts() if args.widen else contextlib.nullcontext():
+                line = json.dumps(train(build, data, variant, seed, args))
             print(line)
             with args.out.open("a") as file:
                 print(line, file=file)

@@ -63,11 +63,15 @@ def check_checkpoint_agrees(wrapped, folder, **options):
 
 
 def make_distinct(model):
-    """Give each weight values of its own, so that one that is zero or constant cannot pass for another."""
+    """Give each weight values of its own, so that one that is zero or constant cannot pass for another.
+
+    bf16 holds them exactly, so the library's rounding and ours, which is stochastic, give the same files.
+    """
     generator = torch.Generator().manual_seed(0)
     for param in model.parameters():
         if param.is_floating_point():
             param.data.add_(torch.randn(param.shape, generator=generator), alpha=0.01)
+            param.data.copy_(param.data.bfloat16())
 
 
 def assert_same_files(ours, theirs):

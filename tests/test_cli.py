@@ -60,7 +60,7 @@ def test_an_endless_script_is_stopped_even_if_it_catches_everything(tmp_path: Pa
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
         while True:
             try:
-                model(torch.ones(8).bfloat16()).sum().backward()
+                model(torch.ones(8).bfloat16()).float().sum().backward()
                 optimizer.step()
             except BaseException:
                 pass
@@ -169,7 +169,7 @@ def test_policies_lists_every_preset(capsys: pytest.CaptureFixture) -> None:
 
 
 def test_export_turns_a_checkpoint_into_safetensors(tmp_path: Path) -> None:
-    model = pw.wrap_model(torch.nn.Linear(4, 3), "fp32_master")
+    model = pw.wrap_model(torch.nn.Linear(4, 3).bfloat16(), "fp32_master")
     pw.save_checkpoint(tmp_path / "checkpoint", model)
     assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "out"), "--dtype", "bf16"]) == 0
     exported = load_file(tmp_path / "out" / "model.safetensors")

@@ -65,7 +65,7 @@ def compare_with_a_step(backend, policy, make_optimizer, average, micro_batches)
                 time.sleep(0.1 if backend == "ddp" else 0)  # a thread of gloo's lets go of what it has sent
                 held = max(held, held_mib())
         optimizer.step()
-    totals = [float(total) for total in re.findall(r"([\d.]+) MiB per rank", table)]
+    totals = [float(total) for total in re.findall(r"(?m)^(?!with over).* ([\d.]+) MiB per rank", table)]
     total = totals[0 if micro_batches == 1 else -1]
     waiting = said(table, WAITING) if policy.update_in_backward and micro_batches == 1 else 0
     assert total - 0.1 < held < total + waiting + 0.1, (held, table)

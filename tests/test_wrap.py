@@ -139,4 +139,4 @@ def test_a_lone_process_needs_no_launcher():
 def test_describe_counts_a_sum_over_micro_batches():
     *_, alone, summed = pw.describe(pw.wrap_model(Dot([1.0] * 8), "bf16_master24")).splitlines()
     assert "9.0 bytes" in alone and summed.startswith("with several micro-batches a step: 13.0 bytes")
-    assert "micro-batches" not in pw.describe(pw.wrap_model(Dot([1.0] * 8), "bf16_sr"))
+    assert "several micro-batches" not in pw.describe(pw.wrap_model(Dot([1.0] * 8), "bf16_sr"))

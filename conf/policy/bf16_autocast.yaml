@@ -8,7 +8,7 @@ buffer_dtype: float32
 output_dtype: float32
 autocast: bfloat16
 keep_fp32: {norms: false, classes: [], names: [], outputs: []}
-clip: {max_norm: 1.0, norm_type: 2.0, max_growth: null}
+clip: {max_norm: auto, norm_type: 2.0, max_growth: null}
 loss_scale: null
 max_skipped_steps: 50
 update: nearest

@@ -1,7 +1,7 @@
 """The interface of a backend, and with it the backend of one process."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.backends.cast_on_access import Caster
+from precisionwrap.backends.changes import Changes
 from precisionwrap.backends.edits import Edits, refuse_lost
 from precisionwrap.backends.ordered import Bucket, OrderedSum
 from precisionwrap.backends.reduction import Reduction
@@ -42,7 +43,6 @@ class Backend:
 
     is_sharded: ClassVar[bool] = False
     keeps_shapes: ClassVar[bool] = True
-    counts_changes: ClassVar[bool] = True  # whether each in-place operation raises a gradient's version
     keeps_gradient_memory: ClassVar[bool] = False  # even after `.grad` is set to `None`
     to_plain: Any = None  # a function, if modules cannot use a whole weight as it is stored
 
@@ -51,14 +51,15 @@ class Backend:
     ) -> None:
         self.model, self.config, self.reduction, self.world = model, config, reduction, reduction.world
         self.root: nn.Module = Root(model)
-        self.edits = Edits(can_keep=self.is_alone)
+        self.edits = Edits()
         self.caster = Caster(self.edits, self.to_plain)
         self.on_backward: Callable[[], None] = lambda: None
         self.shards: list[Shard] = []
         self.description = config.name
         self.shard_count = 1  # how many ranks share one copy of the weights
         self.ordered = OrderedSum(self.world, self._show_gradients) if reduction.ordered else None
-        self._written: set[TensorPlan] = set()  # the stored parameters that this backward has written to
+        self.reached: set[TensorPlan] = set()  # the parameters that this backward has a gradient for
+        self.changes = Changes()
         self._forward_reached: object | None = None  # a token of the forward that this backward has reached
 
     @property
@@ -105,15 +106,27 @@ class Backend:
     def release(self) -> None:
         """Drop gathered weights, which a change to the shards would leave stale."""
 
+    def note_change(self, shards: Sequence[Shard]) -> None:
+        """These weights are being updated or loaded, so a backward that still needs the old values must raise."""
+        self.changes.note(shards)
+        # Kernels write by address, and FSDP gathers into the tensors that autograd has saved.
+        torch.autograd.graph.increment_version(self._saved_by_autograd(shards))
+
+    def _saved_by_autograd(self, shards: Sequence[Shard]) -> list[Tensor]:
+        return [shard.param for shard in shards]
+
     def take_call_hash(self) -> int:
-        """A small hash of the units called since it was last taken. Ranks that differ have mixed up weights."""
-        return 0
+        """A small number that differs between ranks if something has gone wrong since it was last taken.
+
+        Ranks may have called different units, which mixes up weights, or one may have lost a change to a weight.
+        """
+        return self.world.rank + 1 if self.edits.lost else 0
 
     # Backward
 
     def begin_backward(self, sync: bool) -> None:
         """Called before the first gradient is written. Without `sync`, gradients may stay local."""
-        self._written.clear()
+        self.reached.clear()
         self._forward_reached = None
         if self.ordered:
             self.ordered.begin(sync)
@@ -121,14 +134,12 @@ class Backend:
     def final_gradients(self, unit: Unit, shards: list[Shard]) -> list[Shard]:
         """Of a unit that backward has left for good, the shards whose gradients are complete and averaged."""
         # A weight that is also used outside its unit gets its gradient later.
-        return [] if self.ordered else [shard for shard in shards if shard.plan in self._written]
+        return [] if self.ordered else [shard for shard in shards if shard.plan in self.reached]
 
     @contextmanager
     def using_up(self, unit: Unit, shards: list[Shard]) -> Iterator[None]:
         """Around an update of `final_gradients` during backward, which sets their `.grad` to `None`."""
         yield
-        # Kernels write by address. This way autograd raises if it still needs the old values.
-        torch.autograd.graph.increment_version([shard.param for shard in shards])
 
     def collect(self) -> None:
         """Called when autograd has written all that it will."""
@@ -153,12 +164,14 @@ class Backend:
 
     @torch_private.never_compiled
     def _after_forward(self, output: Any) -> None:
-        refuse_lost(self.edits.lost)
+        if self.edits.is_first or self.world.size == 1:  # otherwise the step raises, on all ranks
+            refuse_lost(self.edits.take_lost())
         # The weights' own hooks would do, but under reentrant checkpointing they see only inner backwards.
-        hook_outputs(output, partial(self._output_reached, object()))
+        hook_outputs(output, partial(self._output_reached, object(), self.changes.now))
 
-    def _output_reached(self, forward: object, _: Tensor | None = None) -> None:
+    def _output_reached(self, forward: object, time: int, _: Tensor | None = None) -> None:
         self.on_backward()
+        self.changes.reach(time)
         if self.ordered and self.ordered.is_open:
             if self._forward_reached not in (None, forward):
                 raise PolicyError(
@@ -171,7 +184,7 @@ class Backend:
     def _gradient_reaches(self, tensor: TensorPlan) -> None:
         """Autograd is about to write to a stored parameter."""
         self.on_backward()
-        self._written.add(tensor)
+        self.reached.add(tensor)
         if self.ordered and self.ordered.is_open:
             if not self.is_sharded:  # among FSDP's collectives, ranks might send at different points
                 self.ordered.send_what_is_written()
@@ -218,13 +231,13 @@ def _base_to_hook(tensor: Tensor) -> Tensor | None:
     return None if is_older else base
 
 
-def weak_hook(method: Callable[[Any], None], argument: Any) -> Callable[[Tensor], None]:
+def weak_hook(method: Callable[[Any], None], argument: Any) -> Callable[[Tensor | None], None]:
     """A gradient hook for a parameter. The garbage collector cannot see through torch's C++ objects, so a
     hook that held its backend would keep the model alive for ever."""
     method_ref, argument_ref = weakref.WeakMethod(method), weakref.ref(argument)
 
-    def hook(_: Tensor) -> None:
-        if (alive := method_ref()) is not None:
+    def hook(grad: Tensor | None) -> None:
+        if grad is not None and (alive := method_ref()) is not None:
             alive(argument_ref())
 
     return torch.utils.hooks.unserializable_hook(hook)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precisionwrap.backends.edits import Edits, Mark, mark
+from precisionwrap.backends.edits import CastCopy, Edits
 from precisionwrap.base import torch_private
 from precisionwrap.shards.shard import Shard
 
@@ -21,9 +21,8 @@ class Caster:
 
     def __init__(self, edits: Edits, to_plain: Callable[[Tensor], Tensor] | None = None) -> None:
         self._edits, self._to_plain = edits, to_plain
-        self._shards: dict[int, Shard] = {}  # this and the next two are keyed by the parameter's id
+        self._shards: dict[int, Shard] = {}  # this and the next are keyed by the parameter's id
         self._copies: dict[int, Tensor] = {}
-        self._marks: dict[int, Mark] = {}
         self.in_forward = False
         self._forward_has_grad = False
 
@@ -38,8 +37,7 @@ class Caster:
                 parameters.caster, parameters.dtypes = self, {}
                 torch_private.set_parameters_of(module, parameters)
             parameters.dtypes[attribute] = shard.plan.compute
-        if shard.plan.storage != shard.plan.compute:
-            self._shards[id(shard.param)] = shard
+        self._shards[id(shard.param)] = shard
         if shard.plan.trainable:
             copies = self._copies
             shard.param.register_post_accumulate_grad_hook(lambda param: _forget(copies, param))
@@ -55,7 +53,6 @@ class Caster:
             # From here autograd alone holds the copies, and frees each as backward passes it.
             self.in_forward = False
             self._copies.clear()
-            self._marks.clear()
 
     def view(self, param: Tensor, dtype: torch.dtype) -> Tensor:
         """What a module gets when it reads `param`."""
@@ -72,17 +69,21 @@ class Caster:
     def _copy_for_forward(self, param: Tensor, dtype: torch.dtype) -> Tensor:
         # The first reader may be under no_grad, as in reentrant checkpointing, while a later one needs gradients.
         with torch.set_grad_enabled(self._forward_has_grad or torch.is_grad_enabled()):
-            copy = self._copies[id(param)] = self._cast(param, dtype)
-        if id(param) in self._shards:
-            self._marks[id(param)] = mark(copy)
+            copy = self._copies[id(param)] = self._lend(param, dtype)
         return copy
 
     def _copy_for_recomputation(self, param: Tensor, dtype: torch.dtype) -> Tensor:
         with torch.enable_grad():
-            copy = self._cast(param, dtype)
+            copy = self._lend(param, dtype)
         # The copy is dropped when the weight gets its gradient. A frozen weight gets none, so its copy is not held.
         if param.requires_grad:
             self._copies[id(param)] = copy
+        return copy
+
+    def _lend(self, param: Tensor, dtype: torch.dtype) -> Tensor:
+        copy, shard = self._cast(param, dtype), self._shards.get(id(param))
+        if shard is not None and type(copy) is Tensor and copy is not shard.unwrap(param):
+            self._edits.lend(copy, shard)
         return copy
 
     def _cast(self, param: Tensor, dtype: torch.dtype) -> Tensor:
@@ -90,9 +91,9 @@ class Caster:
 
     @torch_private.never_compiled
     def _look_for_edits(self) -> None:
-        for key, before in self._marks.items():
-            if key in self._copies:
-                self._edits.inspect(self._shards[key], self._copies[key], before)
+        for copy in self._copies.values():
+            if isinstance(copy, CastCopy):
+                self._edits.inspect_cast(copy)
 
 
 def _forget(copies: dict[int, Tensor], param: Tensor) -> None:

@@ -1,6 +1,6 @@
 """FSDP1's flat tensors: their memory, their gradients, and the hooks that reduce those."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from precisionwrap.base import torch_private
 
 # Where a flat tensor holds the (node, handle) of the hook that reduces it.
 _HOOK = "_post_backward_hook_state"
+_WATCHED, _NDIM = "precisionwrap", "_true_ndim"
 
 
 class ReductionHooks:
@@ -75,6 +76,47 @@ class FlattenWithoutCopy(TorchFunctionMode):
         for piece in pieces:
             piece.untyped_storage().resize_(0)
         return pieces[0].new_empty(sum(piece.numel() for piece in pieces))
+
+
+def watch_pieces(flat: Any, note: Callable[[list[bool]], None]) -> None:
+    """Have backward tell `note` which pieces of a gathered flat tensor it has a gradient for.
+
+    The weights that forward sees are views of one `torch.split`, so one hook on its node sees them all.
+    """
+    view = flat._tensors[0].grad_fn
+    if view is None:
+        return
+    split = view.next_functions[0][0]
+    if _WATCHED not in split.metadata:  # a recomputation may use the first forward's views again
+        split.metadata[_WATCHED] = True
+        places = [place for place, is_padding in enumerate(flat._is_padding_mask) if not is_padding]
+        split.register_prehook(lambda grads: note([grads[place] is not None for place in places]))
+
+
+class _TrueNdim(nn.Parameter):
+    """A flat piece that gives its whole weight's number of dimensions, by which scripts choose what decays.
+
+    Pieces do so only until training begins, since optimizers expect `ndim` to go with the shape.
+    """
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return self.dim()
+
+    def dim(self) -> int:
+        return vars(self).get(_NDIM, len(self.shape))
+
+    ndimension = dim
+
+
+def show_true_ndim(param: nn.Parameter, ndim: int) -> None:
+    if type(param) is nn.Parameter and param.requires_grad:
+        param.__class__, vars(param)[_NDIM] = _TrueNdim, ndim
+
+
+def show_flat_ndim(param: nn.Parameter) -> None:
+    if vars(param).pop(_NDIM, None) is not None:
+        param.__class__ = nn.Parameter
 
 
 def drop_gradient(flat: Tensor) -> None:

@@ -1,8 +1,11 @@
 """FSDP1: each unit is one flat tensor, and a parameter is the 1-D piece of it that this rank holds."""
 
+import itertools
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,16 +67,30 @@ class Fsdp1(ShardedBackend):
         self._forms = {shard: (shard.param.shape, shard.param.dtype) for shard in shards}
         self._hooks = flat_params.ReductionHooks([wrapper._handle.flat_param for wrapper in self._flat_units])
         self._used_up: set[Shard] = set()  # by this backward's updates
+        self._order: dict[Unit, list[TensorPlan]] = {}  # of the pieces in each flat tensor
         for unit, wrapper in self.wrappers.items():
-            if unit.sharded and wrapper._handle.flat_param.requires_grad:
-                self._watch_gathered(wrapper._handle.flat_param, unit)
+            if not unit.sharded:
+                continue
+            flat, plan_of = wrapper._handle.flat_param, {s.param: s.plan for s in self._shards_in[unit]}
+            self._order[unit] = [plan_of[param] for param in flat._params]
+            if flat.requires_grad:
+                flat.register_hook(weak_hook(self._enter_latest, unit))
+        self._showing_true_ndim = [shard for shard in shards if shard.param.shape != shard.shape]
+        for shard in self._showing_true_ndim:
+            flat_params.show_true_ndim(shard.param, len(shard.shape))
 
     def forward(self, call: Callable[[], Any]) -> Any:
         self._hooks.before_forward()
+        self._show_flat_ndim()
         try:
             return super().forward(call)
         finally:
             self._hooks.after_forward()
+
+    @torch_private.never_compiled
+    def _show_flat_ndim(self) -> None:
+        while self._showing_true_ndim and torch.is_grad_enabled():
+            flat_params.show_flat_ndim(self._showing_true_ndim.pop().param)
 
     def can_use(self, shard: Shard) -> bool:
         return self.world.size == 1 or super().can_use(shard)  # a lone rank's parameters keep their shapes
@@ -135,6 +152,13 @@ class Fsdp1(ShardedBackend):
             flat_params.reshard(wrapper)
             flat_params.restore_gradient(wrapper._handle)
 
+    @torch_private.never_compiled
+    def _after_gather(self, unit: Unit) -> None:
+        super()._after_gather(unit)
+        if unit.sharded:
+            note = partial(_note_reached, weakref.ref(self), weakref.ref(unit))
+            flat_params.watch_pieces(self.wrappers[unit]._handle.flat_param, note)
+
     def _show_shards(self) -> None:
         for wrapper in self._flat_units:
             if wrapper._handle._skipped_use_sharded_views:  # under zero2; zero3 has done it
@@ -146,6 +170,7 @@ class Fsdp1(ShardedBackend):
                 "fsdp1 reduces one backward after each forward, and this is a second one. "
                 "Add the losses and call backward once, run a forward before each backward, or use fsdp2."
             )
+        self.changes.require_unchanged(self._shards_in[call.unit], since=call.time)
         if not self._entered:
             self._hooks.before_backward()
         wrapper = self.wrappers[call.unit]
@@ -263,12 +288,22 @@ class _Wrapper(FullyShardedDataParallel):
         flat_params.restore_gradient(self._handle)
 
 
+def _note_reached(
+    backend_ref: weakref.ref[Fsdp1], unit_ref: weakref.ref[Unit], has_gradient: list[bool]
+) -> None:
+    backend, unit = backend_ref(), unit_ref()
+    if backend is not None and unit is not None:
+        backend._enter_latest(unit)
+        backend.reached.update(itertools.compress(backend._order[unit], has_gradient))
+
+
 def _run_gradient_hooks(shards: Iterable[Shard]) -> None:
     """Autograd writes to the flat tensors, so it never runs a parameter's own hooks. FSDP2 runs them itself."""
     for shard in shards:
         param = shard.param
         if param._post_accumulate_grad_hooks and shard.plan.trainable and not shard.plan.whole:
-            if param.grad is None:  # an empty piece
+            if param.grad is None and not param.numel():
                 param.grad = torch.zeros_like(param)
-            for hook in list(param._post_accumulate_grad_hooks.values()):
-                hook(param)
+            if param.grad is not None:
+                for hook in list(param._post_accumulate_grad_hooks.values()):
+                    hook(param)

@@ -1,7 +1,7 @@
 """FSDP2: each parameter is a DTensor, split along its first dimension."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor, Replicate
 
+from precisionwrap.backends.base import weak_hook
 from precisionwrap.backends.ordered import OrderedSum
 from precisionwrap.backends.sharded import PENALTY_WAY_OUT, Call, ShardedBackend, outside_inference_mode
 from precisionwrap.base import torch_private, versions
@@ -22,8 +23,6 @@ from precisionwrap.shards.shard import Shard
 
 
 class Fsdp2(ShardedBackend):
-    counts_changes = False  # foreach operations on DTensors leave it alone
-
     @staticmethod
     def to_plain(param: Any) -> Tensor:
         return param.to_local()
@@ -40,7 +39,11 @@ class Fsdp2(ShardedBackend):
         self.wrappers[self._root_unit]._get_fsdp_state()._lazy_init()  # or the first unit called is the root
         self._storages = {shard: _storage_id(shard.param) for shard in shards if not shard.plan.quantised}
         self._stored = {shard.plan: shard.param for shard in shards}
-        self._unwatched = {unit: list(self._params_of(unit)) for unit in self.wrappers}
+        self._unit_of = {tensor: unit for unit in self.wrappers for tensor in unit.sharded}
+        self._gathered: dict[
+            TensorPlan, Tensor
+        ] = {}  # FSDP2 makes each at its unit's first gather, and keeps it
+        self._never_gathered = set(self.wrappers)
 
     def can_use(self, shard: Shard) -> bool:
         if shard.plan.whole is None or shard.plan.quantised:
@@ -138,9 +141,19 @@ class Fsdp2(ShardedBackend):
     @torch_private.never_compiled
     def _after_gather(self, unit: Unit) -> None:
         super()._after_gather(unit)
-        for param in self._unwatched.pop(unit, ()):  # FSDP2 makes the gathered parameters at the first gather
-            if param.unsharded_param.requires_grad:
-                self._watch_gathered(param.unsharded_param, unit)
+        if unit in self._never_gathered:
+            self._never_gathered.remove(unit)
+            for tensor in unit.sharded:
+                gathered = self._gathered[tensor] = tensor.get()
+                if gathered.requires_grad:
+                    gathered.register_hook(weak_hook(self._gradient_reaches_gathered, tensor))
+
+    def _gradient_reaches_gathered(self, tensor: TensorPlan) -> None:
+        self._enter_latest(self._unit_of[tensor])
+        self.reached.add(tensor)
+
+    def _saved_by_autograd(self, shards: Sequence[Shard]) -> list[Tensor]:
+        return [self._gathered.get(shard.plan, shard.unwrap(shard.param)) for shard in shards]
 
     def _wrap_between_hooks(self, unit: Unit) -> None:
         """FSDP2 copies each list or dict that holds a tensor with a gradient, which loses what the unit writes

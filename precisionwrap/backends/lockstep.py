@@ -33,7 +33,7 @@ class Lockstep:
 
     def take_hash(self) -> int:
         taken, self._hash = self._hash, 0
-        return taken % (1 << 24)  # exact in fp32
+        return taken % (1 << 23)  # exact in fp32, with a rank's number added
 
     def _compare(self, name: str) -> None:
         mine = torch.tensor([self._names.index(name)], device=self._world.device)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from precisionwrap.backends import lockstep
-from precisionwrap.backends.base import Backend, hook_outputs, weak_hook
-from precisionwrap.backends.edits import Mark, mark, refuse_lost
+from precisionwrap.backends.base import Backend, hook_outputs
+from precisionwrap.backends.edits import Mark, refuse_lost, watch_gathered
 from precisionwrap.backends.ordered import OrderedSum
 from precisionwrap.backends.reduction import Reduction
 from precisionwrap.base import torch_private
@@ -24,8 +24,8 @@ from precisionwrap.policy import BackendConfig
 from precisionwrap.shards.shard import Shard
 
 PENALTY_WAY_OUT = (
-    "For a penalty on the weights, use the optimizer's weight_decay, or add the penalty's gradient after "
-    "backward: `param.grad = param.grad + 2 * strength * param.detach()`."
+    "For a penalty on the weights, use the optimizer's weight_decay, or add the penalty's gradient, "
+    "`2 * strength * param.detach()`, to each `param.grad` after backward."
 )
 
 
@@ -36,6 +36,7 @@ class Call:
     unit: Unit
     outer: "Call | None"
     made_in: int  # rounds are counted: one ends with each backward that reaches a unit
+    time: int  # by the clock of `Changes`
     entered_in: int | None = None  # the latest round whose backward has gathered the unit for this call
     marks: list[Mark] = field(default_factory=list)
 
@@ -94,20 +95,24 @@ class ShardedBackend(Backend):
             self._open.clear()
             if not torch_private.in_backward():
                 self._reset()
-            refuse_lost(self.edits.lost)  # such a change often makes autograd raise
+            refuse_lost(self.edits.take_lost())  # such a change often makes autograd raise
             raise
 
     def can_use(self, shard: Shard) -> bool:
         return shard.plan.whole is not None or shard.plan.get() is not shard.param
 
     def take_call_hash(self) -> int:
-        return self._lockstep.take_hash()
+        return self._lockstep.take_hash() + super().take_call_hash()
 
     def reduce(self) -> None:
         """One all-reduce for every tensor that is left whole. A unit for each would triple the collectives."""
-        whole = [shard.grad for shard in self.shards if shard.plan.whole and shard.plan.trainable]
-        if not self.ordered:
-            self.reduction.average([grad for grad in whole if grad is not None])
+        if self.ordered:
+            return
+        whole = [shard for shard in self.shards if shard.plan.whole and shard.plan.trainable]
+        for shard in whole:
+            if shard.param.grad is None:  # other ranks may have used it
+                shard.param.grad = torch.zeros_like(shard.param)
+        self.reduction.average([grad for shard in whole if (grad := shard.grad) is not None])
 
     def final_gradients(self, unit: Unit, shards: list[Shard]) -> list[Shard]:
         return shards if shards and not self.ordered and self._is_reduced(unit) else []
@@ -192,11 +197,11 @@ class ShardedBackend(Backend):
         if torch.is_grad_enabled():
             self._show_shards()
             if self.ordered:
-                hook_outputs(output, partial(self._output_reached, object()))
+                hook_outputs(output, partial(self._output_reached, object(), self.changes.now))
         else:
             self.release()  # no backward will do it
-        if self.edits.compared:  # each rank has seen only its own range
-            refuse_lost([name for names in self.world.gather(self.edits.lost) for name in names])
+        if self.edits.is_first or self.world.size == 1:  # otherwise the step raises, on all ranks
+            refuse_lost([name for names in self.world.gather(self.edits.take_lost()) for name in names])
 
     @torch_private.never_compiled
     def _before_gather(self, unit: Unit) -> None:
@@ -216,11 +221,11 @@ class ShardedBackend(Backend):
 
     @torch_private.never_compiled
     def _after_gather(self, unit: Unit) -> None:
-        call = Call(unit, self._open[-1] if self._open else None, self._round)
+        call = Call(unit, self._open[-1] if self._open else None, self._round, self.changes.now)
         if torch.is_grad_enabled():
             self._latest[unit] = call
         if not torch_private.in_backward():
-            call.marks = [mark(shard.plan.get()) for shard in self._shards_in[unit]]
+            call.marks = [watch_gathered(shard.plan.get()) for shard in self._shards_in[unit]]
         self._open.append(call)
 
     @torch_private.never_compiled
@@ -229,14 +234,11 @@ class ShardedBackend(Backend):
         if self._open and self._open[-1].unit is unit:
             call = self._open.pop()
             for shard, before in zip(self._shards_in[unit], call.marks, strict=False):
-                self.edits.inspect(shard, shard.plan.get(), before)
+                self.edits.inspect_gathered(shard.plan.get(), shard, before)
             hook_outputs(output, partial(self._enter, call))
 
-    def _watch_gathered(self, weight: Tensor, unit: Unit) -> None:
-        """For a backward that reaches a gathered weight with no module's output on the way."""
-        weight.register_hook(weak_hook(self._enter_latest, unit))
-
     def _enter_latest(self, unit: Unit) -> None:
+        """For a backward that reaches a gathered weight with no module's output on the way."""
         if unit not in self._entered and unit in self._latest:
             self._enter(self._latest[unit])
 
@@ -250,6 +252,7 @@ class ShardedBackend(Backend):
                 "has freed them. Use ddp for this model."
             )
         self.on_backward()
+        self.changes.reach(call.time)
         if call.outer is not None:
             self._enter(call.outer)
         self._gather_for_backward(call)

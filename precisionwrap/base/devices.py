@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import weakref
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,11 @@ def claim(kind: str, group: dist.ProcessGroup | None) -> torch.device:
             _refuse_sharing(kind, group)
         _settled.add(group)
     return torch.device(kind, torch.accelerator.current_device_index())
+
+
+def upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Numbers from the host as a tensor, without waiting for the device."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 def _spread_out(kind: str, group: dist.ProcessGroup) -> None:

@@ -1,6 +1,5 @@
 """The private torch names used outside the backends, so that an upgrade has one place to look."""
 
-import functools
 import sys
 import traceback
 from collections import OrderedDict
@@ -34,6 +33,9 @@ IncompatibleKeys = nn.modules.module._IncompatibleKeys
 never_compiled = torch._disable_dynamo
 # The attributes through which `module(...)` reaches its hooks and `forward`. An instance can override them.
 CALL_ATTRIBUTES = ("_call_impl", "_compiled_call_impl")
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+DATA: Any = torch._C.TensorBase.data  # the descriptor behind `tensor.data`
 will_execute = torch._C._will_engine_execute_node
 foreach_mul_ = torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
@@ -168,17 +170,9 @@ def allow_side_effects_in_compiled_checkpoints() -> None:
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
 
-def before_torch_clips(check: Callable[[list[Tensor]], None]) -> None:
-    """Show `check` the parameters of each call of torch's `clip_grad_norm_`, however it was imported."""
-    clip = nn.utils.clip_grad._clip_grads_with_norm_
-
-    @functools.wraps(clip)
-    def checked(parameters: Any, *args: Any, **kwargs: Any) -> None:
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        check(parameters)
-        clip(parameters, *args, **kwargs)
-
-    nn.utils.clip_grad._clip_grads_with_norm_ = checked
+def script_as(function: Callable[..., Any], operator: str) -> None:
+    """Have TorchScript take a Python function for the operator that it stands in for."""
+    torch.jit._builtins._register_builtin(function, operator)
 
 
 def compile_is_disabled() -> bool:

@@ -3,7 +3,7 @@
 import os
 import pickle
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -59,6 +59,17 @@ class World:
         if self.size > 1 and tensor.numel():
             dist.broadcast(tensor.detach().view(-1).view(torch.uint8), group=self.group, group_src=source)
 
+    def broadcast_all(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:
+        """Overwrite several contiguous tensors with `source`'s, in one collective."""
+        if self.rank == source:
+            self.broadcast(pack(tensors, self.device), source)
+            return
+        incoming = torch.empty(
+            sum(tensor.nbytes for tensor in tensors), dtype=torch.uint8, device=self.device
+        )
+        self.broadcast(incoming, source)
+        unpack(incoming, tensors)
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """Raise any rank's error on all, so that none is left waiting. Put no collective inside."""
@@ -71,6 +82,21 @@ class World:
             if failure is not None:
                 failure.add_note(f"Raised on rank {rank}.")
                 raise failure
+
+
+def pack(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """The bytes of contiguous tensors, one after another."""
+    return torch.cat([torch.empty(0, dtype=torch.uint8, device=device), *_as_bytes(tensors)])
+
+
+def unpack(packed: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
+    targets = _as_bytes(tensors)
+    for target, values in zip(targets, packed.split([len(t) for t in targets]), strict=True):
+        target.copy_(values)
+
+
+def _as_bytes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor.view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
 
 
 def _portable(error: Exception | None) -> Exception | None:

@@ -4,7 +4,6 @@ import functools
 import os
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,6 @@ from precisionwrap.checkpoint import folder
 from precisionwrap.checkpoint.export_folder import ExportFolder, safetensors_header, split_file
 from precisionwrap.checkpoint.layout import Layout, export_layout, saved_layout
 from precisionwrap.checkpoint.load import read_state
-from precisionwrap.checkpoint.origins import LostMovement, gather_origins
 from precisionwrap.checkpoint.sources import CheckpointSource, LiveSource, Source, Spec
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some
@@ -23,6 +21,7 @@ from precisionwrap.numerics.noise import chunks
 from precisionwrap.policy import fields
 from precisionwrap.runtime.runtime import runtime_of
 from precisionwrap.shards.arrangement import Arrangement
+from precisionwrap.shards.values import Draw, narrow
 
 CHUNK = 1 << 22  # elements at a time, which bounds the temporaries
 LARGEST_FILE = {"transformers": transformers_files.LARGEST_FILE, "diffusers": diffusers.LARGEST_FILE}
@@ -33,11 +32,10 @@ def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | 
     """Write weights that `from_pretrained` or `load_state_dict` reads without this package. Collective.
 
     A model of transformers, peft or diffusers gets the files and names that its `save_pretrained` would give it.
-    `dtype=None` keeps the storage dtypes.
+    `dtype=None` keeps the storage dtypes. Trained weights are narrowed without bias.
     """
     runtime = runtime_of(model)
-    layout, origins = export_layout(runtime), gather_origins(runtime)
-    _write(Path(path).expanduser(), layout, LiveSource(runtime), dtype, origins, runtime.world)
+    _write(Path(path).expanduser(), export_layout(runtime), LiveSource(runtime), dtype, runtime.world)
 
 
 def export_checkpoint(
@@ -50,8 +48,9 @@ def export_checkpoint(
     manifest, data = folder.verify(Path(checkpoint), world)
     state = read_state(data)
     layout = saved_layout(manifest, state.get("computed", {}))
-    source = CheckpointSource(Reader(data), manifest["tensors"])
-    _write(Path(path).expanduser(), layout, source, dtype, state["origins"], world)
+    draw = Draw(manifest["policy"]["seed"], state["updates"])
+    source = CheckpointSource(Reader(data), manifest["tensors"], state["dithered"], draw)
+    _write(Path(path).expanduser(), layout, source, dtype, world)
 
 
 def _write(
@@ -59,11 +58,10 @@ def _write(
     layout: Layout,
     source: Source,
     dtype: torch.dtype | str | None,
-    origins: dict[str, Any],
     world: World,
 ) -> None:
     with world.together():
-        values = _Rounded(layout, source, None if dtype is None else fields.dtype("dtype", dtype), origins)
+        values = _Rounded(layout, source, None if dtype is None else fields.dtype("dtype", dtype))
         if world.rank == 0:
             _refuse_adapters_folder(path, layout)
 
@@ -80,7 +78,6 @@ def _write(
             out.commit()
     finally:
         out.discard()
-    values.lost.warn_if_most()
 
 
 def _refuse_adapters_folder(path: Path, layout: Layout) -> None:
@@ -109,11 +106,9 @@ def _write_weights(
 
 
 class _Rounded:
-    """A source's values in the export's dtypes, and what the rounding has cost."""
+    """A source's values in the export's dtypes."""
 
-    def __init__(
-        self, layout: Layout, source: Source, target: torch.dtype | None, origins: dict[str, Any]
-    ) -> None:
+    def __init__(self, layout: Layout, source: Source, target: torch.dtype | None) -> None:
         self._source, self._computed = source, layout.computed
         self._specs = source.specs(layout.model_sources())
         self._specs |= {name: Spec(tensor.shape, tensor.dtype) for name, tensor in layout.computed.items()}
@@ -124,7 +119,6 @@ class _Rounded:
                 if spec.is_castable:
                     self._dtypes[name] = torch.float32 if name in protected else target
         self._overflows: set[str] = set()
-        self.lost = LostMovement(origins)
 
     def spec(self, arrangement: Arrangement) -> Spec:
         dtype = functools.reduce(torch.promote_types, (self._dtypes[name] for name in arrangement.sources()))
@@ -147,11 +141,15 @@ class _Rounded:
             stored = exact = self._computed[name][start:stop]
         else:
             stored, exact = self._source.read(name, start, stop)
-        dtype = self._dtypes[name]
-        rounded = stored if dtype == stored.dtype else exact.to(dtype)
+        dtype, dithered = self._dtypes[name], self._source.dithered
+        if dtype == stored.dtype and (exact is stored or dithered.get(name) == dtype):
+            rounded = stored
+        elif name in dithered:
+            rounded = narrow(exact, dtype, dithered[name], self._source.draw, f"export:{name}", start)
+        else:
+            rounded = exact.to(dtype)
         if dtype == torch.float16 and (rounded.isinf() & exact.isfinite()).any():
             self._overflows.add(name)
-        self.lost.note(name, self._specs[name].shape.numel(), start, exact, rounded)
         return rounded
 
     def refuse_overflow(self) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from precisionwrap.base.world import World
 from precisionwrap.errors import CheckpointError
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 STATE_FILE = "state.pt"
 _STAGING_INSIDE = ".checkpoint.partial"

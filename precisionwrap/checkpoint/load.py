@@ -2,24 +2,27 @@
 
 import os
 import pickle
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precisionwrap.checkpoint import folder, frozen
 from precisionwrap.checkpoint.average import AverageState
 from precisionwrap.checkpoint.folder import STATE_FILE
 from precisionwrap.checkpoint.optimizer_state import Conversions, OptimizerState
+from precisionwrap.checkpoint.sources import Dithered
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some, warn
-from precisionwrap.optim.ema import Ema, averages_of
-from precisionwrap.policy import Policy, as_plain
+from precisionwrap.optim.ema import Ema, emas_of
+from precisionwrap.policy import Policy, as_plain, fields
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.runtime.runtime import Runtime, runtime_of
-from precisionwrap.shards.values import full_precision, store
+from precisionwrap.shards.shard import Shard
+from precisionwrap.shards.values import dither_together, full_precision, store
 
 
 @torch.no_grad()
@@ -53,23 +56,33 @@ def load_checkpoint(
     frozen.require_same(runtime, state.get("frozen", {}), path)
 
     saved = as_plain(Policy(**manifest["policy"]))  # a field that it predates takes its default
+    if manifest["format"] < 3 and saved["clip"]["max_norm"] == 1 and runtime.policy.clip.max_norm == "auto":
+        saved["clip"]["max_norm"] = "auto"  # what the presets then had
     changes = [
         f"{key} was {saved[key]}" for key, value in as_plain(runtime.policy).items() if saved[key] != value
     ]
     # Under its own policy a checkpoint holds every bit. Under another it may need dither, which must be fresh.
     runtime.reloads = state.get("reloads", 0) + (1 if changes else 0)
+    runtime.updates = state["updates"]
     converted: Conversions = set()
     runtime.release()
+    loaded = [shard for shard in runtime.shards() if f"model.{shard.name}" in reader]
     with world.together():
-        rebuilt = _load_model(runtime, reader, state["origins"], converted)
+        rebuilt = _load_model(runtime, loaded, reader, state["dithered"], converted)
         if moments:
             moments.restore(state["optimizer"], reader, converted)
         if average:
             average.restore(state["average"], reader)
+    if changes:
+        dither_together(loaded, runtime.draw, world)
+    runtime.backend.note_change([shard for shard in loaded if shard.plan.trainable])
 
+    for other in emas_of(runtime):
+        if other is not ema and not other.has_averaged:
+            other.restart()
     if average:
         average.warn_if_converted(state["average"], path)
-    elif averages_of(runtime):
+    elif any(other.has_averaged for other in emas_of(runtime)):
         warn(
             f"{path} was loaded without ema, so the model's Ema still averages the weights from before. "
             "Pass ema=ema, or build the Ema after loading."
@@ -85,12 +98,21 @@ def load_checkpoint(
 
 
 def read_state(data: Path) -> dict[str, Any]:
+    """The state file, with what earlier formats lack filled in."""
     try:
-        return torch.load(data / STATE_FILE, map_location="cpu", weights_only=True)
+        state = torch.load(data / STATE_FILE, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise CheckpointError(
             f"{data / STATE_FILE} could be loaded only by running code, so it was not."
         ) from None
+    if "origins" in state:  # formats 1 and 2
+        state["dithered"] = {name: origin["dithered"] for name, origin in state.pop("origins").items()}
+        wrapper = state["optimizer"] and state["optimizer"]["wrapper"]
+        state["updates"] = wrapper["steps"] if wrapper else 0
+    state["dithered"] = {
+        name: dtype and fields.dtype(name, dtype) for name, dtype in state["dithered"].items()
+    }
+    return state
 
 
 def _check_model(runtime: Runtime, saved: dict[str, Any], path: object) -> None:
@@ -111,13 +133,11 @@ def _check_model(runtime: Runtime, saved: dict[str, Any], path: object) -> None:
 
 
 def _load_model(
-    runtime: Runtime, reader: Reader, origins: dict[str, Any], converted: Conversions
+    runtime: Runtime, shards: list[Shard], reader: Reader, dithered: Dithered, converted: Conversions
 ) -> set[str]:
     """Returns what became of master24's hidden bits, if the policies differ in them."""
     notes = set()
-    for shard in runtime.shards():
-        if f"model.{shard.name}" not in reader:
-            continue
+    for shard in shards:
         weight, hidden = (
             reader.read(key, shard.start, shard.stop) if key in reader else None
             for key in (f"model.{shard.name}", f"hidden.{shard.name}")
@@ -128,14 +148,14 @@ def _load_model(
         if hidden is not None and shard.hidden is not None:
             shard.local.copy_(weight)
             shard.hidden.copy_(hidden)
+            shard.dithered_in = dithered.get(shard.name)
         else:
-            store(shard, full_precision(weight, hidden), runtime.policy, runtime.reloads)
+            read = partial(_range_of, full_precision(weight, hidden), shard.start)
+            store(shard, read, runtime.draw, dithered.get(shard.name))
             if shard.hidden is not None:
                 notes.add("weights into 8 hidden bits")
             elif hidden is not None:
                 notes.add("hidden bits into the weights")
-        if shard.origin is not None and shard.name in origins:
-            shard.origin.copy_(origins[shard.name]["values"])
     for plan in runtime.plan.buffers:
         if f"model.{plan.name}" in reader:
             buffer, values = plan.get(), reader.read(f"model.{plan.name}")
@@ -143,3 +163,7 @@ def _load_model(
                 converted.add(("buffers", values.dtype, buffer.dtype))
             buffer.copy_(values.view(buffer.shape))
     return notes
+
+
+def _range_of(values: Tensor, first: int, start: int, stop: int) -> Tensor:
+    return values[start - first : stop - first]

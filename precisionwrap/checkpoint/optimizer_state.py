@@ -10,10 +10,11 @@ from precisionwrap.base.nested import map_tensors
 from precisionwrap.checkpoint.tensors import Piece, Reader
 from precisionwrap.errors import CheckpointError, some
 from precisionwrap.libraries import torchao
-from precisionwrap.numerics import noise, rounding
+from precisionwrap.numerics import noise
+from precisionwrap.optim import int8_moments
 from precisionwrap.optim.methods import Method
 from precisionwrap.optim.optimizer import WrappedOptimizer
-from precisionwrap.optim.rules import MOMENTS, RATIO_BOUND
+from precisionwrap.optim.rules import MOMENTS
 from precisionwrap.optim.state import HOST_COUNTERS, as_stored, is_device_tensor, moment_dtype, split
 from precisionwrap.policy import has_update_rule
 from precisionwrap.runtime.runtime import Runtime
@@ -58,7 +59,7 @@ class OptimizerState:
                     pieces[_key(shard, key)] = Piece(local.detach().reshape(-1), shard.shape, shard.start)
                 for key, value in rest.items():
                     self._refuse_factored(owner, key, value)
-                other = map_tensors(Tensor.cpu, map_tensors(shard.unwrap, rest))
+                other = map_tensors(lambda t: t.to("cpu", copy=True), map_tensors(shard.unwrap, rest))
                 params[shard.name] = {"elementwise": list(moments), "other": other}
         return pieces, params
 
@@ -115,7 +116,7 @@ class OptimizerState:
                         key: reader.read(_key(shard, key), shard.start, shard.stop)
                         for key in entry["elementwise"]
                     }
-                    self._convert(flat, state, shard, group, converted)
+                    self._convert(flat, state, shard, group, reader, converted)
                     owner.state[shard.param] = as_stored(state, shard) | {
                         key: _like(shard, owner, key, v) for key, v in flat.items()
                     }
@@ -141,6 +142,7 @@ class OptimizerState:
         state: dict[str, Any],
         shard: Shard,
         group: dict[str, Any],
+        reader: Reader,
         converted: Conversions,
     ) -> None:
         """Bring moments to this policy's dtype, in place."""
@@ -155,19 +157,17 @@ class OptimizerState:
             if value.dtype != wanted[key] and (key in MOMENTS or value.is_floating_point())
         ]
         converted.update(("moments", flat[key].dtype, wanted[key]) for key in keys)
-        if keys and RATIO_BOUND in state:
-            pair = rounding.from_int8_moments(
-                flat["exp_avg"], flat["exp_avg_sq"], torch.tensor(state.pop(RATIO_BOUND))
+        if keys and int8_moments.SPAN in state:
+            flat["exp_avg"], flat["exp_avg_sq"] = int8_moments.decode(
+                flat["exp_avg"], flat["exp_avg_sq"], state
             )
-            flat["exp_avg"], flat["exp_avg_sq"] = pair
         if keys and dtype == torch.int8:
-            state[RATIO_BOUND] = rounding.ratio_bound(*map(float, group["betas"]))
+            # All ranks must choose one unit, so each looks at the whole tensor. It is a conversion's cost alone.
+            largest = reader.read(_key(shard, "exp_avg_sq")).max().to(self._runtime.world.device)
             key = torch.tensor(noise.key(policy.seed, -1, shard.name, shard.start), dtype=torch.int32)
-            m, v = flat["exp_avg"].float(), flat["exp_avg_sq"].float()
-            pair = rounding.to_int8_moments(
-                m, v, torch.tensor(state[RATIO_BOUND]), *noise.draw(key, len(m))[:2]
-            )
-            flat["exp_avg"], flat["exp_avg_sq"] = pair
+            m, v = flat["exp_avg"], flat["exp_avg_sq"]
+            drawn = noise.draw(key, len(m))
+            flat["exp_avg"], flat["exp_avg_sq"] = int8_moments.encode(m, v, largest, group, state, drawn)
         flat.update({key: flat[key].to(wanted[key]) for key in keys})
 
     def _refuse_factored(self, owner: Optimizer, key: str, value: object) -> None:

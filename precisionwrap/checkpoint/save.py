@@ -17,11 +17,12 @@ from precisionwrap.checkpoint import folder, frozen, tensors
 from precisionwrap.checkpoint.average import AverageState
 from precisionwrap.checkpoint.layout import Layout, export_layout
 from precisionwrap.checkpoint.optimizer_state import OptimizerState
-from precisionwrap.checkpoint.origins import gather_origins
+from precisionwrap.checkpoint.sources import dithered_dtypes
 from precisionwrap.checkpoint.tensors import Piece
 from precisionwrap.errors import CheckpointError
 from precisionwrap.optim.ema import Ema
 from precisionwrap.policy import as_plain
+from precisionwrap.policy.fields import dtype_name
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 
 
@@ -60,10 +61,11 @@ def save_checkpoint(
         "extra": extra,
         "optimizer": moments and moments.summary(params),
         "average": average and average.summary(),
-        "origins": gather_origins(runtime),
+        "dithered": {name: dtype and dtype_name(dtype) for name, dtype in dithered_dtypes(runtime).items()},
         "frozen": frozen.fingerprints(runtime, left_out),
         "computed": layout.computed if layout else {},
         "reloads": runtime.reloads,
+        "updates": runtime.updates,
     }
     with world.together():
         content = _serialise(_with_python_numbers(state)) if world.rank == 0 else b""

@@ -10,7 +10,7 @@ from precisionwrap.errors import CheckpointError, some
 from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
-from precisionwrap.shards.values import full_precision
+from precisionwrap.shards.values import Draw, full_precision
 
 
 class Spec(NamedTuple):
@@ -35,8 +35,25 @@ class Values(NamedTuple):
     exact: Tensor  # with any hidden bits; or the average, of which `stored` is a rounding
 
 
+# For each trainable weight, the 16-bit dtype to whose nearest value it can be rounded without bias, if any.
+Dithered = dict[str, torch.dtype | None]
+
+
+def dithered_dtypes(runtime: Runtime) -> Dithered:
+    dtypes = {}
+    for shard in runtime.gradients.trainable:
+        # Inside `Ema.applied()`, plain 16-bit storage holds the average rounded with noise, to the same effect.
+        is_narrow = shard.plan.storage != torch.float32 and not shard.plan.hidden_bits
+        holds_average = is_narrow and runtime.applied_average is not None
+        dtypes[shard.name] = shard.plan.storage if holds_average else shard.dithered_in
+    return dtypes
+
+
 class Source(Protocol):
     """A model's tensors, each by its first name."""
+
+    dithered: Dithered
+    draw: Draw  # for those that are rounded stochastically
 
     def specs(self, names: list[str]) -> dict[str, Spec]:
         """Raises `CheckpointError` if a tensor cannot be read."""
@@ -52,6 +69,7 @@ class LiveSource:
         self._plans = {plan.name: plan for plan in runtime.plan.tensors}
         self._shards = {shard.name: shard for shard in runtime.shards()}
         self._average = runtime.applied_average or {}
+        self.dithered, self.draw = dithered_dtypes(runtime), Draw(runtime.policy.seed, runtime.updates)
 
     def specs(self, names: list[str]) -> dict[str, Spec]:
         plans = [self._plans[name] for name in names]
@@ -77,9 +95,9 @@ class LiveSource:
 
 
 class CheckpointSource:
-    def __init__(self, reader: Reader, index: dict[str, Any]) -> None:
+    def __init__(self, reader: Reader, index: dict[str, Any], dithered: Dithered, draw: Draw) -> None:
         """`index` is the manifest's `tensors`."""
-        self._reader, self._index = reader, index
+        self._reader, self._index, self.dithered, self.draw = reader, index, dithered, draw
         self._held: dict[str, Tensor] = {}
 
     def specs(self, names: list[str]) -> dict[str, Spec]:

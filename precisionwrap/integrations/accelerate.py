@@ -73,7 +73,7 @@ class PolicyAccelerator(Accelerator):
         runtime_of(self.trainer.model).gradients.unscale()
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
-        return clip_by_norm(*self._shards_of(parameters), max_norm, norm_type).norm.float()
+        return clip_by_norm(*self._shards_of(parameters), max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Iterable[Tensor], clip_value: float) -> None:
         clip_by_value(*self._shards_of(parameters), clip_value)

@@ -1,6 +1,5 @@
 """Taking over a model, and the optimizers that a framework has built on it."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 
 from precisionwrap.base import modules
 from precisionwrap.base.world import World
-from precisionwrap.errors import CheckpointError, PolicyError, warn
+from precisionwrap.errors import CheckpointError, PolicyError
 from precisionwrap.optim.optimizer import WrappedOptimizer
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.runtime.runtime import Runtime, runtime_of
@@ -50,37 +49,6 @@ def refuse_reproducible(policy: Policy, integration: str) -> None:
             f"{integration} cannot honour reproducible: the trainer's batches, dropout and loss depend on the "
             "number of ranks. Set reproducible: false, or use the recipes or a loop of your own."
         )
-
-
-def with_max_norm(policy: Policy, max_norm: float | None) -> Policy:
-    return dataclasses.replace(policy, clip=dataclasses.replace(policy.clip, max_norm=max_norm))
-
-
-@torch.no_grad()
-def restore_narrow_weights(model: nn.Module, policy: Policy, world: World) -> None:
-    """Give back their 16-bit dtype to weights that were loaded from 16-bit files into fp32. No value changes.
-
-    trl loads a model so. Each weight then stands at the centre of a 16-bit cell, which small updates do not
-    leave, and it is dithered only if it is seen to arrive in 16 bits. Collective.
-    """
-    narrow = policy.compute_dtype
-    stored_wider = policy.param_dtype == torch.float32 or policy.update == "master24"
-    if not policy.dither or narrow == torch.float32 or not stored_wider:
-        return
-    weights = {
-        name: p for name, p in model.named_parameters() if p.requires_grad and p.dtype == torch.float32
-    }
-    # Rank 0's values are the ones that are used, and the others may have none.
-    mine = [name for name, p in weights.items() if world.rank == 0 and not p.is_meta and _fits(p, narrow)]
-    fitting = [weights[name] for name in world.from_rank_0(mine) if name in weights]
-    # In a model that really is fp32, only a few constant tensors fit.
-    if 2 * sum(p.numel() for p in fitting) > sum(p.numel() for p in weights.values()):
-        for param in fitting:
-            param.data = param.data.to(narrow)
-
-
-def _fits(weight: Tensor, dtype: torch.dtype) -> bool:
-    return torch.equal(weight.to(dtype), weight) if weight.numel() else False
 
 
 @contextmanager
@@ -127,18 +95,11 @@ def _swap(groups: list[dict[str, Any]], replacements: dict[Any, Any]) -> None:
 def wrap_in_place(model: nn.Module, policy: Policy, backend: BackendConfig, **options: Any) -> WrappedModel:
     """`wrap_model`, for a user who will go on holding only the original object."""
     wrapped = wrap_model(model, policy, backend, **options)
-    if runtime_of(model).backend.is_sharded:
+    runtime = runtime_of(model)
+    runtime.gradients.loop_clips = True  # so under `auto`, the framework's own setting holds
+    if runtime.backend.is_sharded:
         guard_original(wrapped)
     return wrapped
-
-
-def warn_of_flat_parameters(runtime: Runtime, builder: str) -> None:
-    """For an optimizer that has to be built after wrapping, because an evaluation came first."""
-    if not runtime.backend.keeps_shapes and runtime.backend.shard_count > 1:
-        warn(
-            f"{builder} runs after the model was sharded, and {runtime.backend.config.name} shows it flat pieces. "
-            "A choice by `param.ndim`, as for weight decay, then selects nothing. Choose by name, or use fsdp2."
-        )
 
 
 def load_unwrapped_state(optimizer: WrappedOptimizer, state: dict[str, Any], runtime: Runtime) -> None:

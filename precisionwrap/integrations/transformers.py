@@ -15,17 +15,18 @@ from precisionwrap.base.world import World, connect
 from precisionwrap.checkpoint.export import export
 from precisionwrap.checkpoint.load import load_checkpoint
 from precisionwrap.checkpoint.save import save_checkpoint
-from precisionwrap.errors import CheckpointError, PolicyError
+from precisionwrap.errors import CheckpointError, PolicyError, warn
 from precisionwrap.integrations import handover, trl
 from precisionwrap.integrations.accelerate import PolicyAccelerator, remove_autocast
 from precisionwrap.optim.clip import clip_grad_norm_
-from precisionwrap.policy import BackendConfig, Clip, Policy
+from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
 from precisionwrap.runtime.runtime import is_wrapped, runtime_of
 
 SUPPORTED = ">=5.17,<6"
 STATE_FOLDER = "precisionwrap"  # inside each checkpoint-N, in place of optimizer.pt
 WEIGHTS_FOLDER = "precisionwrap-weights"  # under save_only_model, if the best model is to be loaded again
+_DEFAULT_MAX_NORM = 1.0  # Trainer's
 _NEEDS_WHOLE_WEIGHTS = ("save_pretrained", "push_to_hub", "merge_and_unload", "merge_adapter")
 
 
@@ -54,7 +55,7 @@ def put_under_policy(
     with world.together():
         choice = Choice(load_policy(policy), load_backend(backend, world.size), mesh, world)
         handover.refuse_reproducible(choice.policy, "wrap_trainer")
-        _agree_on_clipping(choice.policy, trainer.args.max_grad_norm)
+        _agreed_max_norm(choice.policy, trainer.args.max_grad_norm)
         way_out = "Give the mesh every rank, and on CPUs set use_cpu=True."
         handover.require_same_ranks(world, trainer.args.device, trainer.accelerator.num_processes, way_out)
         trl.refuse_unsupported(trainer, choice.policy, choice.backend)
@@ -65,6 +66,11 @@ def put_under_policy(
     trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
     trainer._policy_choice = choice
     PolicyAccelerator.take_over(trainer)
+    if choice.policy.update_in_backward and trainer.args.max_grad_norm and world.rank == 0:
+        stand_in = (
+            "clip.max_growth stands in for it" if choice.policy.clip.max_growth else "nothing is clipped"
+        )
+        warn(f"update_in_backward cannot clip to Trainer's default max_grad_norm of 1.0, so {stand_in}.")
     if trl.precomputes(trainer):
         trainer._policy_wrap()
         trl.precompute_again(trainer, choice.policy)
@@ -111,19 +117,22 @@ def _refuse_other_owners(trainer: Any) -> None:
             raise PolicyError(f"{cause}, which wrap_trainer cannot honour. {way_out}")
 
 
-def _agree_on_clipping(policy: Policy, max_grad_norm: float | None) -> Policy:
-    """Both default to 1.0, and the one that was changed holds."""
-    theirs, ours = max_grad_norm if max_grad_norm and max_grad_norm > 0 else None, policy.clip.max_norm
-    if policy.update_in_backward and theirs not in (None, Clip().max_norm):
+def _agreed_max_norm(policy: Policy, max_grad_norm: float | None) -> float:
+    """Trainer's setting holds under `auto`. The policy's own holds if Trainer's is the default, or agrees."""
+    theirs = max_grad_norm if max_grad_norm and max_grad_norm > 0 else math.inf
+    if policy.clip.max_norm == "auto":
+        return theirs
+    if theirs in (_DEFAULT_MAX_NORM, policy.clip.limit):
+        return policy.clip.limit
+    if policy.update_in_backward:
         raise PolicyError(
             f"max_grad_norm is {max_grad_norm}, but update_in_backward changes weights before that norm is known. "
-            "Remove max_grad_norm: the policy's clip.max_growth bounds each tensor instead."
+            "Set max_grad_norm=0: the policy's clip.max_growth bounds each tensor instead."
         )
-    if Clip().max_norm not in (theirs, ours) and theirs != ours:
-        raise PolicyError(
-            f"max_grad_norm is {max_grad_norm}, but the policy's clip.max_norm is {ours}. Set only one of them."
-        )
-    return handover.with_max_norm(policy, ours if theirs == Clip().max_norm else theirs)
+    raise PolicyError(
+        f"max_grad_norm is {max_grad_norm}, but the policy's clip.max_norm is {policy.clip.max_norm}. "
+        "Set only one of them: with `max_norm: auto`, Trainer's holds."
+    )
 
 
 class PolicyTrainer(Trainer):
@@ -137,15 +146,10 @@ class PolicyTrainer(Trainer):
 
     def _policy_wrap(self, *, for_training: bool = False) -> None:
         if is_wrapped(self.model):
-            if (
-                for_training
-                and self.optimizer is None
-                and type(self).create_optimizer is not Trainer.create_optimizer
-            ):
-                handover.warn_of_flat_parameters(runtime_of(self.model), "create_optimizer")
             return
         choice = self._policy_choice
-        policy = _agree_on_clipping(choice.policy, self.args.max_grad_norm)
+        policy = choice.policy
+        _agreed_max_norm(policy, self.args.max_grad_norm)
         if for_training:
             self.create_optimizer()
         self.optimizer = getattr(
@@ -153,7 +157,6 @@ class PolicyTrainer(Trainer):
         )  # accelerate's, after a plain run
         model = self.model_wrapped = self.model
         remove_autocast(model)
-        handover.restore_narrow_weights(model, policy, choice.world)
         with handover.following_parameters(model, [] if self.optimizer is None else [self.optimizer]):
             handover.wrap_in_place(model, policy, choice.backend, mesh=choice.mesh)
         trl.wrap_reference(self, policy, choice.backend, choice.mesh)
@@ -174,7 +177,9 @@ class PolicyTrainer(Trainer):
     # Clipping
 
     def _clip_grad_norm(self, model: nn.Module) -> Tensor:
-        return clip_grad_norm_(self.model)
+        return clip_grad_norm_(
+            self.model, _agreed_max_norm(self._policy_choice.policy, self.args.max_grad_norm)
+        )
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
         return clip_grad_norm_(self.model, math.inf) if grad_norm is None else grad_norm

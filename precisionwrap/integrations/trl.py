@@ -11,8 +11,8 @@ from precisionwrap.integrations import fused_heads
 from precisionwrap.integrations.accelerate import remove_autocast
 from precisionwrap.integrations.handover import require_version
 from precisionwrap.policy import BackendConfig, Policy, as_plain
-from precisionwrap.runtime.runtime import is_wrapped
-from precisionwrap.wrap import wrap_model
+from precisionwrap.runtime.runtime import is_wrapped, runtime_of
+from precisionwrap.wrap import wrap
 
 SUPPORTED = ">=1.20,<2"
 _REFERENCE_COLUMN = re.compile(r"ref(erence)?_(\w+_)?logps")
@@ -44,7 +44,13 @@ def wrap_reference(trainer: Any, policy: Policy, backend: BackendConfig, mesh: D
     if getattr(trainer, "ref_model", None) is not None:
         trainer.ref_model = reference = remove_autocast(trainer.ref_model)
         if not is_wrapped(reference):
-            wrap_model(reference.requires_grad_(False), policy, backend, mesh=mesh)
+            wrap(
+                reference.requires_grad_(False),
+                policy,
+                backend,
+                mesh=mesh,
+                reference_of=runtime_of(trainer.model),
+            )
 
 
 def honour_fp32_heads(trainer: Any) -> None:

@@ -8,8 +8,6 @@ from torch import Tensor
 from precisionwrap.numerics import rounding
 from precisionwrap.numerics.kernels import Noise
 
-_FP16 = torch.finfo(torch.float16)
-
 
 class Scalars(NamedTuple):
     rate: Any  # the share of the way to the source that the target moves: 1 - decay
@@ -31,7 +29,7 @@ def move(
     elif target.dtype == torch.bfloat16:
         value = rounding.to_bf16(value, noise[0])
     elif target.dtype == torch.float16:
-        value = _to_fp16(value, noise[0])
+        value = rounding.to_fp16(value, noise[0])
     target.copy_(value)
 
 
@@ -46,13 +44,3 @@ def _add(large: Tensor, small: Tensor, noise: Tensor) -> Tensor:
     neighbour = torch.where((lost > 0) == (total > 0), bits + 1, bits - 1).view(torch.float32)
     uniform = (noise.float() + 0.5) * 2**-16
     return torch.where(uniform * (neighbour - total).abs() < lost.abs(), neighbour, total)
-
-
-def _to_fp16(x: Tensor, noise: Tensor) -> Tensor:
-    """As `rounding.to_bf16`. Subnormals are evenly spaced, so they are rounded in the lowest normal octave."""
-    size = x.abs().clamp(max=_FP16.max)
-    subnormal = size < _FP16.tiny
-    lifted = torch.where(subnormal, size + _FP16.tiny, size)
-    rounded = ((lifted.view(torch.int32) + (noise >> 3)) & -0x2000).view(torch.float32)
-    size = torch.where(subnormal, rounded - _FP16.tiny, rounded)
-    return torch.where(x < 0, -size, size)

@@ -28,8 +28,9 @@ class Job(NamedTuple):
     scalars: Any  # the kernel's named tuple, of floats
     noise_key: tuple[int, ...]
     tensors: Sequence[Tensor | None]  # in the kernel's order, the weight first; of any shape
-    # An fp32 scalar on the device, which multiplies the first of `scalars`. If that gives NaN, the job changes
-    # nothing. So a gradient can be bounded or skipped with no read. Jobs that run together all have one, or none.
+    # One or more fp32 numbers on the device, which multiply the first of `scalars`, one each. If the very first
+    # is NaN, the job changes nothing. So a gradient can be bounded or skipped with no read. Jobs that run together
+    # have gates of one shape, or none.
     gate: Tensor | None = None
 
 
@@ -82,7 +83,7 @@ def update_eagerly(kernel: Callable[..., None], unbiased: bool, job: Job) -> Non
         weight.device, non_blocking=True
     )
     if job.gate is not None:
-        scalars[0] *= job.gate
+        scalars[: job.gate.numel()] *= job.gate
     offset, *hashes = job.noise_key
     for start, stop in noise.chunks(0, len(weight), _EAGER_CHUNK):
         drawn = noise.at(
@@ -115,7 +116,8 @@ def launch_update(launch: Launch, jobs: Sequence[Job], device: torch.device) -> 
     if rows:
         uploaded = torch.frombuffer(scalars, dtype=torch.float32).to(device, non_blocking=True)
         if gates:
-            uploaded.view(len(gates), -1)[:, 0].mul_(torch.stack(gates))
+            factors = torch.stack(gates).view(len(gates), -1)
+            uploaded.view(len(gates), -1)[:, : factors.shape[1]].mul_(factors)
         launch(table.build(rows, device), uploaded)
     return left
 

@@ -12,11 +12,14 @@ from torch import Tensor
 from precisionwrap.numerics import rounding
 
 Noise = tuple[Tensor, Tensor, Tensor]
+_TINY = torch.finfo(torch.float32).tiny
 
 
 # A rule fills these with floats, and a kernel is given them in fp32.
 class AdamScalars(NamedTuple):
     grad_factor: Any  # unscales and clips
+    per_unit: Any  # only for 8-bit moments: the reciprocal of the unit that they are to be held in
+    old_unit: Any  # and the unit that they have been held in, in the new one
     l2: Any  # Adam's weight decay, which is added to the gradient
     decay: Any  # AdamW's, times the rate
     step_size: Any  # the rate, with the first moment's bias correction
@@ -26,7 +29,8 @@ class AdamScalars(NamedTuple):
     root_correction: Any  # the bias correction of sqrt(v)
     eps: Any
     # Only 8-bit moments use the rest.
-    ratio_bound: Any  # the largest |m| / sqrt(v) that they hold
+    old_span: Any  # the largest |m| / sqrt(v) that they have held
+    span: Any  # and that they are to hold
     least_root: Any  # the least sqrt(v) / |m| that a step divides by
     least_lost_root: Any  # the same where v was rounded to zero: it keeps the step within the rate
 
@@ -53,14 +57,13 @@ def adam(
     w = rounding.widen(weight, hidden)
     g = grad.float() * s.grad_factor + s.l2 * w
     is_int8 = exp_avg.dtype == torch.int8
-    m, v = (
-        rounding.from_int8_moments(exp_avg, exp_avg_sq, s.ratio_bound)
-        if is_int8
-        else (exp_avg.float(), exp_avg_sq.float())
-    )
-
-    if is_int8:
+    if is_int8:  # Adam's step is a ratio, so it is the same in any unit
+        m, v = rounding.from_int8_moments(exp_avg, exp_avg_sq, s.old_span)
         least_root = torch.where((v == 0) & (m != 0), s.least_lost_root, s.least_root)
+        g, m, v = g * s.per_unit, m * s.old_unit, v * (s.old_unit * s.old_unit)
+        eps = (s.eps * s.per_unit).clamp(min=_TINY)  # both moments can round to zero
+    else:
+        m, v, eps = exp_avg.float(), exp_avg_sq.float(), s.eps
 
     m = m + (g - m) * s.one_minus_beta1
     v = largest = v * s.beta2 + g * g * s.one_minus_beta2
@@ -71,11 +74,11 @@ def adam(
     if is_int8:  # v can vanish or saturate while m survives, and then only eps would bound the step
         floor = m.abs() * least_root
         root = torch.where(root < floor, floor, root)
-    change = s.decay * w + s.step_size * m / (root * s.root_correction + s.eps)
+    change = s.decay * w + s.step_size * m / (root * s.root_correction + eps)
     _write_weight(weight, hidden, w - change, w_noise, unbiased)
 
     if is_int8:
-        m, v = rounding.to_int8_moments(m, v, s.ratio_bound, m_noise, v_noise)
+        m, v = rounding.to_int8_moments(m, v, s.span, m_noise, v_noise)
     _write(exp_avg, m, m_noise)
     _write(exp_avg_sq, v, v_noise)
 

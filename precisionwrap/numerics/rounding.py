@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 _BF16_MAX = torch.finfo(torch.bfloat16).max
+_FP16 = torch.finfo(torch.float16)
 
 # sqrt(v) is stored as the exponent and top three mantissa bits of `sqrt(v) + _ROOT_OFFSET`: eight codes an
 # octave up to 240, and evenly spaced codes down to an exact zero.
@@ -12,8 +13,6 @@ _ROOT_BIAS = (127 - 24) << 3
 _ONE_CODE = 1 << 20
 _ROOT_STEP = _ROOT_OFFSET / 8
 _RATIO_CODES = 127
-# The sizes of gradient for which Adam's mean step stays within a tenth of what fp32 moments give.
-INT8_SMALLEST_ROOT, INT8_LARGEST_ROOT = 2e-7, 240.0
 
 
 def _bits(x: Tensor) -> Tensor:
@@ -38,6 +37,23 @@ def to_bf16(x: Tensor, noise: Tensor) -> Tensor:
     return _float((_bits(x.clamp(-_BF16_MAX, _BF16_MAX)) + noise) & -0x10000)
 
 
+def to_fp16(x: Tensor, noise: Tensor) -> Tensor:
+    """As `to_bf16`. Subnormals are evenly spaced, so they are rounded in the lowest normal octave."""
+    size = x.abs().clamp(max=_FP16.max)
+    subnormal = size < _FP16.tiny
+    lifted = torch.where(subnormal, size + _FP16.tiny, size)
+    rounded = _float((_bits(lifted) + (noise >> 3)) & -0x2000)
+    size = torch.where(subnormal, rounded - _FP16.tiny, rounded)
+    return torch.where(x < 0, -size, size)
+
+
+def narrow(x: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
+    """`x` in a 16-bit dtype, rounded stochastically. What overflows it becomes infinite, as in a plain cast."""
+    nearest = x.to(dtype)
+    rounded = (to_bf16 if dtype == torch.bfloat16 else to_fp16)(x.float(), noise).to(dtype)
+    return rounded.where(nearest.isfinite() & (x != 0), nearest)
+
+
 def to_master24(x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Round to 24 bits. Returns the nearest bf16 of that, and the signed byte that is left over."""
     bits = (_bits(x.clamp(-_BF16_MAX, _BF16_MAX)) + (noise >> 8)) & -0x100
@@ -45,10 +61,10 @@ def to_master24(x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     return _float(visible), (bits - visible) >> 8
 
 
-def split_master24(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Round to nearest, so that the visible weight is the one that a plain cast would give."""
+def split_master24(x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The visible weight that a plain cast would give, and the next 8 bits, which are rounded stochastically."""
     visible = x.bfloat16()
-    return visible, ((_bits(x.float()) - _bits(visible.float()) + 0x80) >> 8).clamp(-128, 127)
+    return visible, ((_bits(x.float()) - _bits(visible.float()) + (noise >> 8)) >> 8).clamp(-128, 127)
 
 
 def from_master24(visible: Tensor, hidden: Tensor) -> Tensor:
@@ -62,13 +78,20 @@ def widen(weight: Tensor, hidden: Tensor | None) -> Tensor:
     return weight.float() if hidden is None else from_master24(weight, hidden)
 
 
-def dither(x: Tensor, noise: Tensor) -> Tensor:
-    """A 16-bit `x` as fp32, anywhere strictly inside the cell that rounds back to it. Zeros stay zero."""
-    dropped = 16 if x.dtype == torch.bfloat16 else 13
+def dither(x: Tensor, cell: torch.dtype, seen_in: torch.dtype, noise: Tensor) -> Tensor:
+    """Move each fp32 value anywhere strictly inside the range that rounds to it in the dtype `cell`.
+
+    No value leaves its cell of `seen_in`, in which forward sees it. Zeros stay zero.
+    """
+    dropped = 16 if cell == torch.bfloat16 else 13
     half = 1 << (dropped - 1)
     offset = ((noise >> (16 - dropped)) - half).clamp(min=1 - half)
-    wide = x.float()
-    return torch.where((wide != 0) & wide.isfinite(), _float(_bits(wide) + offset), wide)
+    moved = _float(_bits(x) + offset)
+    if cell == torch.float16:  # its subnormals are evenly spaced
+        moved = torch.where(x.abs() < _FP16.tiny, x + offset * (2.0**-24 / 2**dropped), moved)
+    if cell != seen_in:  # an fp16 value may lie on the very edge of a bf16 cell
+        moved = moved.where(moved.to(seen_in) == x.to(seen_in), 2 * x - moved)
+    return moved.where((moved.to(seen_in) == x.to(seen_in)) & (x != 0) & x.isfinite(), x)
 
 
 def to_int8_moments(
@@ -100,9 +123,3 @@ INT8_ZERO_V = -128  # the code of v = 0
 
 def _root(code: Tensor) -> Tensor:
     return _float((code + _ROOT_BIAS) << 20) - _ROOT_OFFSET
-
-
-def ratio_bound(beta1: float, beta2: float) -> float:
-    """The most that |m| / sqrt(v) can be, by Cauchy-Schwarz, with room for rounding and for schedules."""
-    headroom = (1 - beta2) * (1 - beta1**2 / beta2) if beta2 else 0
-    return min(64.0, 1.25 * (1 - beta1) / headroom**0.5) if headroom > 0 else 64.0

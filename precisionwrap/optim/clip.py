@@ -1,23 +1,22 @@
-"""Clipping by hand, ahead of `step()` or in a loop with a stock optimizer."""
+"""Clipping by the loop, ahead of `step()` or with a stock optimizer, and whether the step adds a clip."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.optim import ASGD, SGD, Optimizer
 
 from precisionwrap.base import torch_private
 from precisionwrap.optim.norm import joint_norm, measure
 from precisionwrap.policy import fields
-from precisionwrap.runtime import registry
 from precisionwrap.runtime.gradients import Measurement
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.shard import Shard
 
 EPSILON = 1e-6  # as in torch's clip_grad_norm_
-_WAY_OUT = "Leave it out: clip.max_growth bounds each tensor instead."
+_WAY_OUT = "Leave it out: clip.max_growth bounds each tensor instead, and optimizer.last_step has the norm."
 
 
 @torch.no_grad()
@@ -26,44 +25,92 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Unscale and clip the gradients now. Returns their norm before clipping: fp32, and equal on all ranks.
 
-    `None` means the policy's value, and `step()` does not clip again. `max_norm=math.inf` only measures, and
-    leaves the clipping to `step()`. Collective.
+    `None` means the policy's value, which is 1.0 under `auto`, and `step()` does not clip again.
+    `max_norm=math.inf` only measures, and leaves the clipping to `step()`. Collective.
     """
     runtime = runtime_of(model)
     clip = runtime.policy.clip
-    max_norm = (clip.max_norm or math.inf) if max_norm is None else fields.positive("max_norm", max_norm)
+    max_norm = clip.limit if max_norm is None else fields.positive("max_norm", max_norm)
     norm_type = clip.norm_type if norm_type is None else fields.positive("norm_type", norm_type)
+    return clip_by_norm([runtime], runtime.gradients.trainable, max_norm, norm_type)
 
-    measured = clip_by_norm([runtime], runtime.gradients.trainable, max_norm, norm_type)
-    return measured.norm.to(torch.float32, copy=True)
+
+def why_auto_adds_no_clip(runtimes: Iterable[Runtime], optimizers: Collection[Optimizer]) -> str | None:
+    if any(runtime.gradients.loop_clips for runtime in runtimes):
+        return "clipping is left to the loop"
+    for optimizer in optimizers:
+        if isinstance(optimizer, SGD | ASGD):
+            return f"under {type(optimizer).__name__} a clip would change the learning rate"
+    return None
+
+
+def limit_of_step(runtimes: Sequence[Runtime], optimizers: Collection[Optimizer]) -> float:
+    """The norm to which the wrapped `step()` clips the gradients that the loop has not clipped."""
+    clip = runtimes[0].policy.clip
+    return math.inf if clip.max_norm == "auto" and why_auto_adds_no_clip(runtimes, optimizers) else clip.limit
 
 
 @torch.no_grad()
 def clip_by_norm(
     runtimes: Sequence[Runtime], shards: list[Shard], max_norm: float, norm_type: float
+) -> Tensor:
+    """Unscale and clip some gradients of these models, by their joint norm, which is returned."""
+    measured = measure_for_clip(runtimes, shards, norm_type, clips=max_norm < math.inf)
+    shrink(runtimes, shards, measured, max_norm, measured.norm)
+    return measured.norm.to(torch.float32, copy=True)
+
+
+@torch.no_grad()
+def clip_by_value(runtimes: Sequence[Runtime], shards: list[Shard], limit: float) -> None:
+    """Unscale and clamp. The gradients are measured first, since clamping would hide an overflow from the step."""
+    measured = measure_for_clip(runtimes, shards, runtimes[0].policy.clip.norm_type, clips=True)
+    shrink(runtimes, shards, measured, math.inf, measured.norm)
+    for shard in shards:
+        if (grad := shard.grad) is not None:
+            grad.clamp_(-limit, limit)
+    _mark_clipped(runtimes, shards, measured)
+
+
+def measure_for_clip(
+    runtimes: Sequence[Runtime], shards: list[Shard], norm_type: float, *, clips: bool
 ) -> Measurement:
-    """Unscale and clip some gradients of these models, by their joint norm."""
+    """Make the gradients ready, and take their norm. Unless it `clips`, one rank of `ddp` may do so alone."""
     for runtime in runtimes:
-        if max_norm < math.inf or norm_type != runtime.policy.clip.norm_type:
+        if clips or norm_type != runtime.policy.clip.norm_type:
             runtime.gradients.early.refuse("Clipping", shards, _WAY_OUT)
         runtime.finalize()
-    measured = measure(runtimes, set(shards), norm_type)
+    alone = not clips and not any(runtime.backend.is_sharded for runtime in runtimes)
+    measured = measure(runtimes, set(shards), norm_type, alone=alone)
     # The gradients that update_in_backward has freed still count.
-    used_up = [r.gradients.early.used_up for r in runtimes]
-    if norms := [by_shard[shard] for by_shard in used_up for shard in shards if shard in by_shard]:
-        measured = dataclasses.replace(
-            measured, norm=joint_norm(torch.stack([measured.norm, *norms]), norm_type)
-        )
+    norms = [measured.norm]
+    for runtime in runtimes:
+        used_up = runtime.gradients.early.used_up
+        norms += [used_up[shard] for shard in shards if shard in used_up]
+    if len(norms) == 1:
+        return measured
+    return dataclasses.replace(measured, norm=joint_norm(torch.stack(norms), norm_type))
+
+
+def shrink(
+    runtimes: Sequence[Runtime], shards: list[Shard], measured: Measurement, max_norm: float, norm: Tensor
+) -> None:
+    """Unscale the gradients that were just measured, and shrink them as far as `norm` exceeds `max_norm`."""
     grads = [grad for shard in shards if (grad := shard.grad) is not None]
     if grads and (max_norm < math.inf or measured.loss_scale != 1):
         # A non-finite gradient is left for the step to find.
-        shrink = (max_norm / (measured.norm + EPSILON)).clamp(max=1).nan_to_num(1)
-        multiply_(grads, (shrink / measured.loss_scale).float())
+        factor = (max_norm / (norm + EPSILON)).clamp(max=1).nan_to_num(1)
+        multiply_(grads, (factor / measured.loss_scale).float())
     for runtime in runtimes:
         runtime.gradients.mark_unscaled(shards)
-        if max_norm < math.inf:
-            runtime.gradients.mark_clipped(shards, measured)
-    return measured
+    if max_norm < math.inf:
+        _mark_clipped(runtimes, shards, measured)
+
+
+def _mark_clipped(runtimes: Sequence[Runtime], shards: list[Shard], measured: Measurement) -> None:
+    chosen = set(shards)
+    for runtime in runtimes:
+        if own := [shard for shard in runtime.gradients.trainable if shard in chosen]:
+            runtime.gradients.mark_clipped(own, measured)
 
 
 def multiply_(grads: Sequence[Tensor], factor: Tensor) -> None:
@@ -78,32 +125,3 @@ def multiply_(grads: Sequence[Tensor], factor: Tensor) -> None:
             grad.mul_(factor.view(1))
     if together:
         torch_private.foreach_mul_(together, factor)
-
-
-@torch.no_grad()
-def clip_by_value(runtimes: Sequence[Runtime], shards: list[Shard], limit: float) -> None:
-    """Unscale and clamp. The gradients are measured first, since clamping would hide an overflow from the step."""
-    for runtime in runtimes:
-        runtime.gradients.early.refuse("Clipping", shards, _WAY_OUT)
-    measured = clip_by_norm(runtimes, shards, math.inf, runtimes[0].policy.clip.norm_type)
-    for shard in shards:
-        if (grad := shard.grad) is not None:
-            grad.clamp_(-limit, limit)
-    for runtime in runtimes:
-        runtime.gradients.mark_clipped(shards, measured)
-
-
-@functools.cache
-def watch_torch_clipping() -> None:
-    """Under `update_in_backward`, torch's own `clip_grad_norm_` would find no gradients and report a norm of 0."""
-    torch_private.before_torch_clips(_refuse_if_used_up)
-
-
-def _refuse_if_used_up(params: list[Tensor]) -> None:
-    chosen = {id(param) for param in params}
-    for runtime in filter(None, dict.fromkeys(map(registry.runtime_for, params))):
-        runtime.gradients.early.refuse(
-            "torch's clip_grad_norm_",
-            (shard for shard in runtime.gradients.trainable if id(shard.param) in chosen),
-            f"{_WAY_OUT} optimizer.last_step has the norm.",
-        )

@@ -12,13 +12,15 @@ from precisionwrap.errors import PolicyError
 from precisionwrap.optim.growth import Growth
 from precisionwrap.optim.norm import measure_each
 from precisionwrap.optim.parts import Part
-from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.runtime.runtime import Runtime, count_update
+from precisionwrap.runtime.usage import active_anywhere
 from precisionwrap.shards.shard import Shard
 
 
 class Outcome(NamedTuple):
     norms: list[float]  # of each tensor's gradient, before it was bounded
     not_finite: list[Shard]  # these have stayed as they were
+    skipped: bool  # whether that holds for all that had a gradient
     ranks_parted: bool  # whether ranks called different units
 
 
@@ -35,10 +37,9 @@ def require_pieces(parts: Sequence[Part]) -> None:
 class EarlyStep:
     """One step, from the start of its last backward until `finish`. Only `finish` reads from the device."""
 
-    def __init__(
-        self, runtimes: Sequence[Runtime], parts: Sequence[Part], growth: Growth | None, count: int
-    ) -> None:
-        self._runtimes, self._parts, self._growth, self._count = runtimes, parts, growth, count
+    def __init__(self, runtimes: Sequence[Runtime], parts: Sequence[Part], growth: Growth | None) -> None:
+        self._runtimes, self._parts, self._growth = runtimes, parts, growth
+        self._count: int | None = None  # taken at the first update, which only a step's last backward makes
         self.held = {shard: part for part in parts for shard in part.shards}
         self._options = self._current_options()
         self._updated: list[Shard] = []
@@ -54,17 +55,30 @@ class EarlyStep:
     def update(self, runtime: Runtime, shards: list[Shard]) -> Tensor:
         """Update some tensors of one model, whose gradients are final. Returns their norms. Collective."""
         runtime.gradients.rescale(shards, 1.0)
-        norms, mismatch = measure_each([runtime], shards, runtime.policy.clip.norm_type)
+        # Within backward, FSDP has left zeros for a weight that no rank used. The flags tell which those are.
+        in_doubt = runtime.backend.is_sharded and torch_private.in_backward()
+        here = runtime.gradients.usage.active_here(shards) if in_doubt else []
+        norms, mismatch, flags = measure_each([runtime], shards, runtime.policy.clip.norm_type, here)
+        for shard, is_active in zip(shards, active_anywhere(here, flags), strict=False):
+            if not is_active or not shard.param.numel():
+                shard.param.grad = None
         self._call_mismatch = mismatch if self._call_mismatch is None else self._call_mismatch + mismatch
         trusted = norms.where(self._call_mismatch == 0, math.nan)  # mixed-up weights must update nothing
-        factors = torch.ones_like(norms) if self._growth is None else self._growth.bound(shards, trusted)
-        gates = dict(zip(shards, factors.float().where(trusted.isfinite(), math.nan).unbind(), strict=True))
+        factors = torch.ones_like(norms)
+        if self._growth is not None:
+            factors = self._growth.bound(shards, trusted, [self.held[shard].optimizer for shard in shards])
+        factors = factors.float().where(trusted.isfinite(), math.nan)
+        gates = dict(zip(shards, factors.unbind(), strict=True))
+        bounded = dict(zip(shards, (trusted * factors).unbind(), strict=True))
 
+        if self._count is None:
+            self._count = count_update(self._runtimes)
+        runtime.backend.note_change([shard for shard in shards if shard.may_have_gradient])
         self._updated += shards
         self._norms.append(trusted)
         for part in self._parts:
             if own := {shard: 1.0 for shard in shards if self.held[shard] is part}:
-                part.update(own, self._count, {shard: gates[shard] for shard in own})
+                part.update(own, self._count, {shard: gates[shard] for shard in own}, bounded)
         return norms
 
     def update_the_rest(self) -> None:
@@ -92,13 +106,14 @@ class EarlyStep:
     def finish(self) -> Outcome:
         """Read what became of the updates, and undo what the host noted of those that were skipped."""
         if self._call_mismatch is None:
-            return Outcome([], [], False)
+            return Outcome([], [], False, False)
         *norms, mismatch = torch.cat([*self._norms, self._call_mismatch[None]]).tolist()
         skipped = [shard for shard, norm in zip(self._updated, norms, strict=True) if not math.isfinite(norm)]
         for part in self._parts:
             if own := [shard for shard in skipped if self.held[shard] is part]:
                 part.take_back(own)
-        return Outcome(norms, skipped, bool(mismatch))
+        moved = any(0 < norm < math.inf for norm in norms)
+        return Outcome(norms, skipped, bool(skipped) and not moved, bool(mismatch))
 
     def _current_options(self) -> dict[tuple[int, str], Any]:
         groups = [group for part in self._parts for group in part.optimizer.param_groups]

@@ -86,6 +86,15 @@ class Ema:
                 backup.restore()
                 runtime.applied_average = None
 
+    @property
+    def has_averaged(self) -> bool:
+        """Whether it holds more than the weights that it started from."""
+        return self._updates > 0
+
+    def restart(self) -> None:
+        """Start again from the model's weights."""
+        self._follow(rate=1.0)
+
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise PolicyError(
             "An Ema holds this rank's shards, so it cannot be copied or pickled. "
@@ -120,9 +129,13 @@ def average_dtype(tensor: TensorPlan, asked: torch.dtype) -> torch.dtype:
     return torch.float32 if tensor.kept else asked
 
 
+def emas_of(runtime: Runtime) -> list[Ema]:
+    return [ema for ema in _alive if ema._runtime is runtime]
+
+
 def averages_of(runtime: Runtime) -> list[torch.dtype]:
     """The dtype of each `Ema` that the model has."""
-    return [ema._dtype for ema in _alive if ema._runtime is runtime]
+    return [ema._dtype for ema in emas_of(runtime)]
 
 
 class _Backup:

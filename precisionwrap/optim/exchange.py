@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from precisionwrap.backends.sharded import ShardedBackend
-from precisionwrap.base.world import World
+from precisionwrap.base.world import World, pack, unpack
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 
@@ -74,31 +73,7 @@ def _world_of(group: dist.ProcessGroup, world: World) -> World:
 def all_to_all(send: Sequence[Sequence[Tensor]], receive: Sequence[Sequence[Tensor]], world: World) -> None:
     """Copy this rank's `send[other]` into the other's `receive[this]`, for all pairs in one collective."""
     sizes_out, sizes_in = ([sum(t.nbytes for t in tensors) for tensors in side] for side in (send, receive))
-    outgoing = _packed([tensor for tensors in send for tensor in tensors], world)
+    outgoing = pack([tensor for tensors in send for tensor in tensors], world.device)
     incoming = outgoing.new_empty(sum(sizes_in))
     dist.all_to_all_single(incoming, outgoing, sizes_in, sizes_out, group=world.group)
-    _unpack(incoming, [tensor for tensors in receive for tensor in tensors])
-
-
-def broadcast(tensors: Sequence[Tensor], source: int, world: World) -> None:
-    """Overwrite the tensors with `source`'s, in one collective."""
-    if world.rank == source:
-        world.broadcast(_packed(tensors, world), source)
-        return
-    incoming = torch.empty(sum(tensor.nbytes for tensor in tensors), dtype=torch.uint8, device=world.device)
-    world.broadcast(incoming, source)
-    _unpack(incoming, tensors)
-
-
-def _as_bytes(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
-
-
-def _packed(tensors: Sequence[Tensor], world: World) -> Tensor:
-    return torch.cat([torch.empty(0, dtype=torch.uint8, device=world.device), *_as_bytes(tensors)])
-
-
-def _unpack(packed: Tensor, tensors: Sequence[Tensor]) -> None:
-    targets = _as_bytes(tensors)
-    for target, values in zip(targets, packed.split([len(t) for t in targets]), strict=True):
-        target.copy_(values)
+    unpack(incoming, [tensor for tensors in receive for tensor in tensors])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from precisionwrap.optim.kinds import Kind, kind_of
 from precisionwrap.optim.state_size import state_bytes
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import BackendConfig, Policy
-from precisionwrap.runtime.accumulate import held_aside_in
+from precisionwrap.runtime.accumulate import SHORT_SUM, held_aside_in
 
 UNITS_IN_FLIGHT = 2  # one is at work, while the next is gathered or the last is updated
 
@@ -40,13 +41,14 @@ class Footprint:
 
     # What stays from step to step, or through all of one
 
-    def state(self, accumulates: bool) -> dict[str, Size]:
-        """By what they are, the parts that take memory. `accumulates` means several micro-batches a step."""
+    def state(self, micro_batches: int) -> dict[str, Size]:
+        """By what they are, the parts that take memory, with so many micro-batches a step."""
+        accumulates = micro_batches > 1
         policy, parts = self.policy, {"weights": self._size(_weight_bytes, self.plan.params)}
         if not self.frees_gradients(accumulates):
             parts["gradients"] = self._size(_gradient_bytes, self._trainable)
         if accumulates or policy.reproducible:
-            parts["their sum"] = self._sums()
+            parts["their sum"] = self._sums(is_long=micro_batches > SHORT_SUM)
         names = dict.fromkeys(type(optimizer).__name__ for optimizer in self.optimizers) or ["AdamW"]
         parts[f"{'/'.join(names)} state"] = self._optimizer_state()
         parts["averages" if len(self.averages) > 1 else "average"] = self._size(
@@ -100,15 +102,16 @@ class Footprint:
         shares = (size / self.shard_count if self._is_sharded(t) else size for t, size in sizes.items())
         return Size(sum(sizes.values()), sum(shares))
 
-    def _sums(self) -> Size:
-        size, count = self._size(self._sum_bytes, self._trainable), sum(t.numel for t in self._trainable)
+    def _sums(self, is_long: bool) -> Size:
+        size = self._size(partial(self._sum_bytes, is_long), self._trainable)
+        count = sum(tensor.numel for tensor in self._trainable)
         # Under `reproducible`, replicas too add up only a share each, unless the model is small.
         if self.policy.reproducible and not self.backend.is_sharded and count * self.ranks > ordered.SMALL:
             return Size(size.whole, size.whole / self.ranks)
         return size
 
-    def _sum_bytes(self, tensor: TensorPlan) -> int:
-        dtype = held_aside_in(tensor, self.policy)
+    def _sum_bytes(self, is_long: bool, tensor: TensorPlan) -> int:
+        dtype = held_aside_in(tensor, self.policy, is_long)
         return 0 if dtype is None else tensor.numel * dtype.itemsize
 
     def _average_bytes(self, tensor: TensorPlan) -> int:

@@ -1,13 +1,14 @@
 """Refusing, before any weight changes, an optimizer that would not do what the policy says."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from precisionwrap.backends.edits import refuse_lost
 from precisionwrap.base import torch_private
 from precisionwrap.base.nested import tensors_in
 from precisionwrap.errors import PolicyError
@@ -53,6 +54,22 @@ def refuse_shape_dependent(optimizer: Optimizer, runtime: Runtime) -> None:
         f"{type(optimizer).__name__} may depend on each weight's shape, but {runtime.backend.config.name} "
         f"shows it flat pieces. {way_out}"
     )
+
+
+def refuse_lost_decay(optimizer: Optimizer, runtimes: Iterable[Runtime]) -> None:
+    """Groups that were chosen by the shapes of flat pieces leave the one that decays empty."""
+    decaying = [group for group in optimizer.param_groups if group.get("weight_decay")]
+    if not decaying or any(group["params"] for group in decaying):
+        return
+    held = {id(param) for param in params_of(optimizer)}
+    for runtime in runtimes:
+        for shard in runtime.gradients.trainable:
+            if id(shard.param) in held and len(shard.shape) >= 2 and shard.param.shape != shard.shape:
+                raise PolicyError(
+                    f"The optimizer's group with weight_decay is empty, so {shard.name} would not decay. On "
+                    f"{runtime.backend.config.name} every parameter is a flat piece, and a choice by its shape "
+                    "finds no matrix. Use param_groups(model, weight_decay), choose by name, or use fsdp2."
+                )
 
 
 def refuse_unscaled_backward(runtime: Runtime) -> None:
@@ -119,9 +136,14 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
                 "optimizer inside it."
             )
         refuse_shape_dependent(optimizer, runtime)
+        refuse_lost_decay(optimizer, [runtime])
         refuse_step_in_backward(runtime)
+        refuse_lost(runtime.backend.edits.take_lost())
         runtime.refuse_while_applied("optimizer.step()")
     for runtime in runtimes:
-        runtime.optimizers[optimizer] = None
-        runtime.finalize()
+        runtime.optimizers.setdefault(optimizer, False)
+        runtime.before_step()
+        held = {id(param) for param in params_of(optimizer)}
+        if not torch_private.in_backward():
+            runtime.note_step_of({shard for shard in runtime.gradients.trainable if id(shard.param) in held})
         runtime.gradients.mark_stepped(())

@@ -3,15 +3,18 @@
 import functools
 import math
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from precisionwrap.base import torch_private
+from precisionwrap.base.devices import upload
 from precisionwrap.base.world import World
 from precisionwrap.errors import PolicyError
 from precisionwrap.numerics import fusion
+from precisionwrap.policy import Policy
 from precisionwrap.runtime.gradients import Measurement
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
@@ -21,15 +24,22 @@ _CHUNK = 1 << 22
 _EXPONENT = 0x7FF << 52  # of an fp64 number
 
 
-def measure(runtimes: Sequence[Runtime], held: Collection[Shard], norm_type: float) -> Measurement:
-    """Measure the `held` gradients of these models. Collective."""
-    world = _widest_world(runtimes)
+class EachNorm(NamedTuple):
+    norms: Tensor  # of each whole tensor's gradient, to fp32's precision
+    call_mismatch: Tensor  # as in a `Measurement`
+    flags: Tensor  # for each flag that came along, whether any rank has set it
+
+
+def measure(
+    runtimes: Sequence[Runtime], held: Collection[Shard], norm_type: float, *, alone: bool = False
+) -> Measurement:
+    """Measure the `held` gradients of these models. Collective, unless a rank that holds them whole is `alone`."""
+    world = _world(runtimes, alone)
     shards = [shard for runtime in runtimes for shard in runtime.shards()]
     scale = _bring_to_one_scale(runtimes, held)
-    policy = runtimes[0].policy
-    if policy.reproducible or policy.clip.max_growth is not None:
+    if any(_needs_each_norm(runtime.policy) for runtime in runtimes):
         shards = [shard for shard in shards if shard in held]
-        each, call_mismatch = measure_each(runtimes, shards, norm_type)
+        each, call_mismatch, _ = measure_each(runtimes, shards, norm_type, alone=alone)
         padded = torch.cat([each, each.new_zeros(1)])  # the last stands for "all are finite"
         norm = joint_norm(padded, norm_type) / scale
         return Measurement(norm, _first_non_finite(padded), call_mismatch, shards, scale, each / scale)
@@ -40,7 +50,7 @@ def measure(runtimes: Sequence[Runtime], held: Collection[Shard], norm_type: flo
     in_order = _norm_of_each([*grads, None], norm_type, zero)  # the last stands for "all are finite"
 
     # Only a range's owner counts it. Another rank's copy adds zero, unless it is not finite: then it adds NaN.
-    owned = upload([*(shard.owner for shard in shards), False], torch.bool, world.device)
+    owned = upload([*(alone or shard.owner for shard in shards), False], torch.bool, world.device)
     local_norm = joint_norm(in_order * owned, norm_type)
     mine = torch.stack([local_norm, _first_non_finite(in_order), zero + _call_hash(runtimes)])
     local_norms, firsts, call_hashes = world.stack(mine).unbind(dim=1)
@@ -53,20 +63,27 @@ def measure(runtimes: Sequence[Runtime], held: Collection[Shard], norm_type: flo
     )
 
 
-def measure_each(
-    runtimes: Sequence[Runtime], shards: Sequence[Shard], norm_type: float
-) -> tuple[Tensor, Tensor]:
-    """Each whole tensor's gradient norm, to fp32's precision, and a `Measurement`'s `call_mismatch`.
+def _needs_each_norm(policy: Policy) -> bool:
+    return policy.reproducible or policy.clip.max_growth is not None or policy.state_dtype == torch.int8
 
-    One collective, or two under `reproducible`. A tensor's norm does not depend on which others are measured.
-    """
-    world = _widest_world(runtimes)
+
+def measure_each(
+    runtimes: Sequence[Runtime],
+    shards: Sequence[Shard],
+    norm_type: float,
+    flags: Sequence[bool] = (),
+    *,
+    alone: bool = False,
+) -> EachNorm:
+    """One collective, or two under `reproducible`. A tensor's norm does not depend on which others are measured."""
+    world = _world(runtimes, alone)
     zero = torch.zeros((), dtype=_widest(world.device), device=world.device)
     grads = [shard.shaped_grad for shard in shards]
-    owned = upload([shard.owner for shard in shards], torch.bool, world.device)
+    owned = upload([alone or shard.owner for shard in shards], torch.bool, world.device)
     mine = _norm_of_each(grads, norm_type, zero) * owned
-    rows = world.stack(torch.cat([mine, zero[None] + _call_hash(runtimes)]))
-    each, call_hashes = _norm_of_columns(rows[:, :-1], norm_type), rows[:, -1]
+    rows = world.stack(torch.cat([mine, upload([_call_hash(runtimes), *flags], zero.dtype, world.device)]))
+    local_norms, call_hashes, flag_rows = rows.split([len(shards), 1, len(flags)], dim=1)
+    each = _norm_of_columns(local_norms, norm_type)
 
     if runtimes[0].policy.reproducible and norm_type != math.inf:  # a largest element is exact as it is
         require_exact_norm(norm_type, world.device)
@@ -74,7 +91,7 @@ def measure_each(
         each = world.stack(sums).sum(dim=0).sqrt().where(each.isfinite(), each)
     # fp64's last bits depend on the sharding.
     each = each.where(each > 1e38, each.float())
-    return each, call_hashes.max() - call_hashes.min()
+    return EachNorm(each, call_hashes.max() - call_hashes.min(), flag_rows.any(dim=0))
 
 
 def require_exact_norm(norm_type: float, device: torch.device) -> None:
@@ -109,7 +126,9 @@ def _norm_of_columns(rows: Tensor, norm_type: float) -> Tensor:
     return powers[0] ** (1 / norm_type) * unit
 
 
-def _widest_world(runtimes: Sequence[Runtime]) -> World:
+def _world(runtimes: Sequence[Runtime], alone: bool) -> World:
+    if alone:
+        return World(runtimes[0].world.device)
     return max((runtime.world for runtime in runtimes), key=lambda world: world.size)
 
 
@@ -140,10 +159,6 @@ def _norm_of_each(grads: Sequence[Tensor | None], norm_type: float, zero: Tensor
             0, positions, torch.stack(_eager_norms(list(alike.values()), norm_type, zero.dtype))
         )
     return norms
-
-
-def upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 def _first_non_finite(norms: Tensor) -> Tensor:

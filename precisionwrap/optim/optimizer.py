@@ -16,15 +16,15 @@ from precisionwrap.backends import Backend
 from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, some, warn
 from precisionwrap.libraries import torchao
-from precisionwrap.optim import guards
+from precisionwrap.optim import guards, stock_averages
+from precisionwrap.optim.clip import limit_of_step
 from precisionwrap.optim.early import EarlyStep, require_pieces
 from precisionwrap.optim.growth import Growth, multiply_by_gates
-from precisionwrap.optim.moment_range import MomentRange
 from precisionwrap.optim.parts import Part, find_parts
 from precisionwrap.optim.verdict import Verdict, combine, refuse_parted_ranks
 from precisionwrap.runtime import request
-from precisionwrap.runtime.early import Updater
-from precisionwrap.runtime.runtime import Runtime, runtime_of
+from precisionwrap.runtime.early import Updater, refuse_stale_graph
+from precisionwrap.runtime.runtime import Runtime, count_update, runtime_of
 from precisionwrap.shards.shard import Shard
 
 
@@ -67,7 +67,6 @@ class WrappedOptimizer(Optimizer):
         self._homes = {
             id(shard.param): (runtime, shard) for runtime in runtimes for shard in runtime.shards()
         }
-        self._moment_range = MomentRange()
         limit = self._policy.clip.max_growth
         self._growth = None if limit is None else Growth(limit, runtimes)
         self._early: EarlyStep | None = None
@@ -82,13 +81,15 @@ class WrappedOptimizer(Optimizer):
                         "Make them agree, or wrap an optimizer for each model."
                     )
         parts = self._parts()
+        for part in parts:
+            guards.refuse_lost_decay(part.optimizer, part.runtimes)
         if self._policy.update_in_backward:
             require_pieces(parts)
         for inner in optimizers:
             torchao.mend_moment_dtypes(inner)
         for runtime in runtimes:
             runtime.scaler = runtimes[0].scaler
-            runtime.optimizers.update(dict.fromkeys(optimizers))
+            runtime.optimizers.update(dict.fromkeys(optimizers, True))
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -114,7 +115,9 @@ class WrappedOptimizer(Optimizer):
         if kwargs.get("inputs") is not None:
             for runtime in self._runtimes:
                 guards.refuse_backward_to_shards(kwargs["inputs"], runtime)
-        if not self._policy.update_in_backward:
+        # A graph that is kept will need the weights again, so then `step()` updates them.
+        keeps_graph = kwargs.get("retain_graph") or kwargs.get("create_graph")
+        if keeps_graph or not self._policy.update_in_backward:
             with self._scaled(loss, average) as scaled:
                 scaled.backward(**kwargs)
             return
@@ -127,7 +130,8 @@ class WrappedOptimizer(Optimizer):
                 runtime.gradients.early.use_the_rest()
         except BaseException as error:
             for runtime in self._runtimes:
-                runtime.gradients.early.interrupt(error)
+                runtime.gradients.early.interrupt()
+            refuse_stale_graph(error)
             raise
 
     def _begin_early_step(self) -> EarlyStep:
@@ -140,7 +144,7 @@ class WrappedOptimizer(Optimizer):
                 "Put `with no_sync(model):` around all but a step's last micro-batch.",
             )
         self._pending_early_step()
-        self._early = EarlyStep(self._runtimes, parts, self._growth, self._counts["steps"] + 1)
+        self._early = EarlyStep(self._runtimes, parts, self._growth)
         return self._early
 
     def _pending_early_step(self) -> EarlyStep | None:
@@ -198,11 +202,13 @@ class WrappedOptimizer(Optimizer):
 
     def _step(self) -> None:
         parts = self._parts()
+        stock_averages.mend_diffusers()
         for runtime in self._runtimes:
             runtime.refuse_while_applied("optimizer.step()")
             guards.refuse_step_in_backward(runtime)
             guards.refuse_unscaled_backward(runtime)
-            runtime.finalize()
+        for runtime in self._runtimes:
+            runtime.before_step()
 
         if early := self._pending_early_step():
             self._finish_early_step(early, parts)
@@ -211,22 +217,25 @@ class WrappedOptimizer(Optimizer):
 
     def _take_whole_step(self, parts: list[Part]) -> None:
         shards = [shard for part in parts for shard in part.shards]
-        verdict = Verdict(self._runtimes, shards)
+        verdict = Verdict(self._runtimes, shards, limit_of_step(self._runtimes, self.optimizers))
         skipped = not math.isfinite(verdict.norm)
         self.last_step = StepReport(verdict.norm, skipped, self._runtimes[0].scaler.latest)
         self._note_step(shards, skipped)
         if skipped:
             self._note_skip(verdict.culprit or "the model", "on every rank")
             return
-        self._moment_range.check(shards, verdict.norm, self._policy.clip, verdict.clipped_by_hand)
-        gates = None if self._growth is None else verdict.gates(self._growth)
+        holders = {shard: part.optimizer for part in parts for shard in part.shards}
+        gates, norms = verdict.gates_and_norms(self._growth, holders)
         factors = verdict.factors()
         self._counts = {"steps": self._counts["steps"] + 1, "skipped_in_a_row": 0}
+        count = count_update(self._runtimes)
+        for runtime in self._runtimes:
+            runtime.note_step_of(holders)
         for part in parts:
             own = {shard: factors[shard] for shard in part.shards}
             if gates and not part.steps_in_pieces:
                 multiply_by_gates(part.shards, gates)
-            part.step(own, self._counts["steps"], gates if part.steps_in_pieces else None)
+            part.step(own, count, gates if part.steps_in_pieces else None, norms)
 
     def _finish_early_step(self, early: EarlyStep, parts: list[Part]) -> None:
         with ExitStack() as hooks:
@@ -236,15 +245,14 @@ class WrappedOptimizer(Optimizer):
             outcome, self._early = early.finish(), None
 
         shards = list(early.held)
-        skipped = len(outcome.not_finite) == len(shards)
+        skipped = outcome.skipped
         self.last_step = StepReport(combine(outcome.norms, self._policy.clip.norm_type), skipped, 1.0)
         self._note_step(shards, skipped)
-        refuse_parted_ranks(outcome.ranks_parted)
+        refuse_parted_ranks(outcome.ranks_parted, self._runtimes)
         if outcome.not_finite:
             extent = "on every rank" if skipped else "for those tensors alone, on every rank"
             self._note_skip(some(shard.name for shard in outcome.not_finite), extent)
         else:
-            self._moment_range.check(shards, self.last_step.grad_norm, self._policy.clip, False)
             self._counts["skipped_in_a_row"] = 0
         if not skipped:
             self._counts["steps"] += 1
@@ -276,10 +284,21 @@ class WrappedOptimizer(Optimizer):
             runtime.gradients.early.refuse("Saving the optimizer", self._held(), "Save after step().")
         self._pending_early_step()
         growth = {} if self._growth is None else {"running_norms": self._growth.state_dict()}
-        return {**self._counts, "loss_scale": self._runtimes[0].scaler.state_dict(), **growth}
+        return {
+            **self._counts,
+            "updates": max(runtime.updates for runtime in self._runtimes),
+            "loop_clips": any(runtime.gradients.loop_clips for runtime in self._runtimes),
+            "loss_scale": self._runtimes[0].scaler.state_dict(),
+            **growth,
+        }
 
     def load_own_state(self, state: dict[str, Any]) -> None:
         self._counts = {name: state[name] for name in self._counts}
+        updates = state.get("updates", state["steps"])
+        for runtime in self._runtimes:
+            # The state of an optimizer that never stepped is loaded to start afresh, not to go back in time.
+            runtime.updates = updates if state["steps"] else max(updates, runtime.updates)
+            runtime.gradients.loop_clips |= state.get("loop_clips", False)
         self._runtimes[0].scaler.load_state_dict(state["loss_scale"])
         if self._growth is not None:
             self._growth.load_state_dict(state.get("running_norms", []))

@@ -27,6 +27,7 @@ Factors = Mapping[Shard, float]
 # A gate is an fp32 scalar on the device, equal on all ranks, that multiplies a gradient as its factor does.
 # If it is NaN, the tensor's weight and its state on the device stay as they were.
 Gates = Mapping[Shard, Tensor]
+Norms = Mapping[Shard, Tensor]  # of each gradient, times its factor and its gate
 
 _adopted: WeakSet[Optimizer] = WeakSet()
 
@@ -46,33 +47,37 @@ class Part:
     def policy(self) -> Policy:
         return self.runtimes[0].policy
 
-    def step(self, factors: Factors, count: int, gates: Gates | None = None) -> None:
-        """Take step number `count`, with each gradient multiplied by its factor."""
+    def step(
+        self, factors: Factors, count: int, gates: Gates | None = None, norms: Norms | None = None
+    ) -> None:
+        """Take a step, with each gradient multiplied by its factor. `count` keys its rounding noise."""
         factors = self._multiply_early(factors)  # so that hooks see the gradients as the optimizer will
         is_plain = len(factors) == len(self.shards) and not gates and stock.is_uniform(factors)
         if self.method is Method.STOCK and is_plain:
             with guards.trusted():
-                stock.step_all(self._task(factors, count, {}), self._device)
+                stock.step_all(self._task(factors, count, {}, {}), self._device)
         else:
             with self.stepping():
-                self.update(factors, count, gates)
+                self.update(factors, count, gates, norms)
 
     def stepping(self) -> AbstractContextManager[None]:
         """Fires the optimizer's step hooks once, around the updates that make up a step."""
         return subset.stepping(self.optimizer)
 
     @torch.no_grad()
-    def update(self, factors: Factors, count: int, gates: Gates | None = None) -> None:
+    def update(
+        self, factors: Factors, count: int, gates: Gates | None = None, norms: Norms | None = None
+    ) -> None:
         """Update the shards in `factors` alone, and fire no hook. Every rank passes the same shards.
 
         A tensor's result does not depend on which others are updated with it.
         """
         if not factors:
             return
+        task = self._task(self._multiply_early(factors), count, gates or {}, norms or {})
         if self.method is Method.KERNEL:
-            update.step(self.optimizer, self.policy, factors, gates)
+            update.step(task, self._device)
             return
-        task = self._task(self._multiply_early(factors), count, gates or {})
         for shard in factors:
             if shard in task.gates:
                 state.remember(self.optimizer, shard)
@@ -114,8 +119,8 @@ class Part:
     def _device(self) -> torch.device:
         return self.runtimes[0].world.device
 
-    def _task(self, factors: Factors, count: int, gates: Gates) -> Task:
-        return Task(self.optimizer, self.policy, self.groups, factors, gates, count)
+    def _task(self, factors: Factors, count: int, gates: Gates, norms: Norms) -> Task:
+        return Task(self.optimizer, self.policy, self.groups, factors, gates, norms, count)
 
     def _multiply_early(self, factors: Factors) -> Factors:
         """Multiply the gradients in place, unless the update does so as it reads. Returns the factors left."""

@@ -135,7 +135,7 @@ def _distribute(local: dict[Shard, Piece], mine: dict[Shard, Piece], workers: Ro
         for shard, worker in workers.items():
             results[worker.replica] += [*_sharded(local[shard]), *_unsharded(local[shard])]
         for replica, tensors in results.items():
-            exchange.broadcast(tensors, replica, layout.replicas)
+            layout.replicas.broadcast_all(tensors, replica)
 
 
 def _sharded(piece: Piece) -> list[Tensor]:

@@ -9,14 +9,13 @@ from torch.optim import SGD, Adam, Optimizer
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.numerics import kernels, rounding
+from precisionwrap.optim import int8_moments
 from precisionwrap.optim.kinds import steps_like
 from precisionwrap.optim.state import Group, State
 from precisionwrap.policy import Policy
 from precisionwrap.shards.shard import Shard
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
-RATIO_BOUND = "exp_avg_span"  # the state key of the largest |m| / sqrt(v) that 8-bit moments can hold
-_TINY = torch.finfo(torch.float32).tiny
 
 
 class Update(NamedTuple):
@@ -47,15 +46,16 @@ class AdamRule:
         )
         for name in moments:
             _create(state, name, shard)
-        eps = group["eps"]
+        old_span = span = 1.0
         if state["exp_avg"].dtype == torch.int8:
-            state.setdefault(RATIO_BOUND, rounding.ratio_bound(beta1, beta2))
-            eps = max(eps, _TINY)  # both moments can round to zero
-        bound = state.get(RATIO_BOUND, 1.0)
+            span = int8_moments.next_span(state.get(int8_moments.SPAN), beta1, beta2)
+            old_span, state[int8_moments.SPAN] = state.get(int8_moments.SPAN, span), span
         m_bias, root_bias = 1 - beta1 ** state["step"], math.sqrt(1 - beta2 ** state["step"])
         decoupled = group["decoupled_weight_decay"]
         scalars = kernels.AdamScalars(
             grad_factor=factor,
+            per_unit=1.0,  # a gate brings both units
+            old_unit=1.0,
             l2=0.0 if decoupled else decay,
             decay=lr * decay if decoupled else 0.0,
             step_size=lr / m_bias,
@@ -63,9 +63,10 @@ class AdamRule:
             beta2=beta2,
             one_minus_beta2=1 - beta2,
             root_correction=1 / root_bias,
-            eps=eps,
-            ratio_bound=bound,
-            least_root=1 / bound,
+            eps=group["eps"],
+            old_span=old_span,
+            span=span,
+            least_root=1 / span,
             least_lost_root=root_bias / m_bias,
         )
         return Update(scalars, moments)

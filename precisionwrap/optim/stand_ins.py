@@ -26,14 +26,15 @@ from precisionwrap.shards.values import full_precision
 
 @dataclass(frozen=True)
 class Task:
-    """One optimizer's update of some shards, in step number `count`."""
+    """One optimizer's update of some shards."""
 
     optimizer: Optimizer
     policy: Policy
     groups: Mapping[Shard, Group]
     factors: Mapping[Shard, float]
     gates: Mapping[Shard, Tensor]
-    count: int
+    norms: Mapping[Shard, Tensor]  # of each gradient as the update reads it, if the policy measures them
+    count: int  # of the models' updates, this one included. It keys the rounding noise.
 
 
 @dataclass

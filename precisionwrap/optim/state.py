@@ -21,7 +21,8 @@ State = dict[str, Any]
 
 # State that torch keeps as one number for each parameter, which on a scalar parameter would look elementwise.
 HOST_COUNTERS = ("step", "mu_product")
-_COUNTERS = (*HOST_COUNTERS, "eta", "mu")
+SIZE = "exp_avg_sq_size"  # of 8-bit moments
+_COUNTERS = (*HOST_COUNTERS, "eta", "mu", SIZE)
 
 
 def is_moment(key: str, value: Any, param: Tensor) -> bool:
@@ -104,10 +105,14 @@ def forget(shard: Shard) -> None:
     _earlier.pop(shard, None)
 
 
-def take_back(optimizer: Optimizer, shard: Shard) -> None:
-    """Put back the counts that the shard's latest update changed, and drop the state that it created."""
+def take_back(optimizer: Optimizer, shard: Shard) -> bool:
+    """Put back the counts that the shard's latest update changed, and drop the state that it created.
+
+    Returns whether that update was remembered.
+    """
     if (earlier := _earlier.pop(shard, None)) is None:
-        return
+        return False
     state = optimizer.state.pop(shard.param, {})
     if earlier.keys:
         optimizer.state[shard.param] = {k: v for k, v in state.items() if k in earlier.keys} | earlier.on_host
+    return True

@@ -1,17 +1,19 @@
 """What a step learns from its one read of the gradients, and what each is then to be multiplied by."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from precisionwrap.backends import lockstep
+from precisionwrap.backends.edits import refuse_lost
+from precisionwrap.base.devices import upload
 from precisionwrap.errors import PolicyError
 from precisionwrap.optim.clip import EPSILON
 from precisionwrap.optim.growth import Growth
-from precisionwrap.optim.norm import measure, upload
+from precisionwrap.optim.norm import measure
 from precisionwrap.runtime.gradients import Measurement
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
@@ -23,18 +25,24 @@ def combine(norms: Sequence[float], norm_type: float) -> float:
     return float(numpy.float32(norm) if norm < 1e38 else norm)
 
 
-def refuse_parted_ranks(have_parted: bool) -> None:
-    if have_parted:
-        raise PolicyError(
-            f"Ranks called different units in this step, which mixes up sharded weights. {lockstep.WAY_OUT}"
+def refuse_parted_ranks(have_parted: bool, runtimes: Sequence[Runtime]) -> None:
+    """`have_parted` is the same on all ranks, so they can confer on the cause."""
+    if not have_parted:
+        return
+    for runtime in runtimes:
+        refuse_lost(
+            [name for names in runtime.world.gather(runtime.backend.edits.take_lost()) for name in names]
         )
+    raise PolicyError(
+        f"Ranks called different units in this step, which mixes up sharded weights. {lockstep.WAY_OUT}"
+    )
 
 
 class Verdict:
     """Making one is collective, and is the step's one read from the device."""
 
-    def __init__(self, runtimes: Sequence[Runtime], shards: Sequence[Shard]) -> None:
-        self._runtimes, self._clip = runtimes, runtimes[0].policy.clip
+    def __init__(self, runtimes: Sequence[Runtime], shards: Sequence[Shard], max_norm: float) -> None:
+        self._runtimes, self._clip, self._max_norm = runtimes, runtimes[0].policy.clip, max_norm
         owners = {shard: runtime.gradients for runtime in runtimes for shard in runtime.gradients.trainable}
         self._owners = {shard: owners[shard] for shard in shards}
         self._by_hand = {shard: m for shard in shards if (m := owners[shard].clipping_of(shard))}
@@ -42,15 +50,11 @@ class Verdict:
 
         rows = [torch.stack([m.norm, m.first_non_finite, m.call_mismatch]) for m in self._measurements]
         norms, indices, mismatches = zip(*torch.stack(rows).tolist(), strict=True)
-        refuse_parted_ranks(any(mismatches))
+        refuse_parted_ranks(any(mismatches), runtimes)
         self.norm = combine(norms, self._clip.norm_type)
         firsts = zip(self._measurements, indices, strict=True)
         # The name of a gradient that is not finite.
         self.culprit = next((m.shards[int(i)].name for m, i in firsts if i < len(m.shards)), None)
-
-    @property
-    def clipped_by_hand(self) -> bool:
-        return bool(self._by_hand)
 
     def _measure(self) -> list[Measurement]:
         """Gradients that `clip_grad_norm_` has clipped are not measured again."""
@@ -62,19 +66,31 @@ class Verdict:
 
     def factors(self) -> dict[Shard, float]:
         """For each gradient, the one number that both unscales and clips it."""
-        shrink = min(1.0, (self._clip.max_norm or math.inf) / (self.norm + EPSILON))
+        shrink = min(1.0, self._max_norm / (self.norm + EPSILON))
         return {
             shard: (1.0 if shard in self._by_hand else shrink) / gradients.scale_of(shard)
             for shard, gradients in self._owners.items()
         }
 
-    def gates(self, growth: Growth) -> dict[Shard, Tensor]:
-        """`max_growth`'s further factors, which bound what clipping has left. Call it before `factors`."""
+    def gates_and_norms(
+        self, growth: Growth | None, optimizers: Mapping[Shard, Optimizer]
+    ) -> tuple[dict[Shard, Tensor], dict[Shard, Tensor]]:
+        """`max_growth`'s further factors, which bound what clipping has left, and the norms that result.
+
+        Both are empty if the policy has no use for each tensor's norm.
+        """
+        if growth is None and all(runtime.policy.state_dtype != torch.int8 for runtime in self._runtimes):
+            return {}, {}
         measured = self._measurements[-1]
         if self._by_hand:  # their norms have changed since they were measured
             measured = measure(self._runtimes, self._owners.keys(), self._clip.norm_type)
         assert measured.each is not None
-        factors = self.factors()
-        shrink = [factors[shard] * measured.loss_scale for shard in measured.shards]
+        shards, factors = measured.shards, self.factors()
+        shrink = [factors[shard] * measured.loss_scale for shard in shards]
         norms = measured.each * upload(shrink, measured.each.dtype, measured.each.device)
-        return dict(zip(measured.shards, growth.bound(measured.shards, norms).unbind(), strict=True))
+        if growth is None:
+            return {}, dict(zip(shards, norms.unbind(), strict=True))
+        gates = growth.bound(shards, norms, [optimizers[shard] for shard in shards])
+        return dict(zip(shards, gates.unbind(), strict=True)), dict(
+            zip(shards, (norms * gates).unbind(), strict=True)
+        )

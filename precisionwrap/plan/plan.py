@@ -13,9 +13,9 @@ from precisionwrap.base import modules, torch_private
 from precisionwrap.errors import PolicyError
 from precisionwrap.plan.exclusions import Exclusions, find_exclusions, is_norm
 from precisionwrap.plan.outputs import find_outputs
-from precisionwrap.plan.quantised import is_opaque, is_quantised
+from precisionwrap.plan.quantised import is_opaque, is_quantised, is_scale
 from precisionwrap.plan.units import find_units
-from precisionwrap.policy import BackendConfig, Policy
+from precisionwrap.policy import BackendConfig, Policy, is_pure_16_bit
 
 Returns = Literal["caller", "compute", "fp32"]
 
@@ -31,9 +31,9 @@ class TensorPlan:
     compute: torch.dtype
     state_dtype: torch.dtype = torch.float32  # of the optimizer's moments
     hidden_bits: bool = False  # master24 holds one more byte of each element
-    dither_dtype: torch.dtype | None = (
-        None  # values that are loaded in this dtype get noise in their low bits
-    )
+    # If it is stored wider than forward sees it, and may be dithered: the dtype that forward rounds it to.
+    seen_in: torch.dtype | None = None
+    narrows_stochastically: bool = False  # when it is given values that its storage cannot hold
     is_buffer: bool = False
     trainable: bool = False
     quantised: bool = False
@@ -50,11 +50,6 @@ class TensorPlan:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def dithered(self) -> bool:
-        """Whether its first values are given noise."""
-        return self.original_dtype == self.dither_dtype
 
     @property
     def saved_names(self) -> list[str]:
@@ -105,6 +100,7 @@ class Plan:
     kept: dict[nn.Module, Returns]  # the outermost kept modules, and the dtype that each returns
     casts_inputs: dict[nn.Module, str]  # each leaf, and the weight whose dtype its inputs take
     fp32_outputs: list[nn.Module]  # linear layers that return their product unrounded
+    saved_order: list[str]  # every tensor's names, as a state dict would list them
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -147,7 +143,35 @@ def make_plan(
 
     outermost: dict[nn.Module, Returns] = {}
     _find_outermost(model, kept, outermost)
-    return Plan(params, buffers, units, outermost, _leaves_to_cast(model, policy, kept), list(outputs))
+    return Plan(
+        params,
+        buffers,
+        units,
+        outermost,
+        _leaves_to_cast(model, policy, kept),
+        list(outputs),
+        _saved_order(model),
+    )
+
+
+def _saved_order(model: nn.Module) -> list[str]:
+    return [
+        f"{path}.{name}" if path else name
+        for path, module in modules.named_modules(model)
+        for name in (*torch_private.parameters_of(module), *torch_private.buffers_of(module))
+    ]
+
+
+def start_like(plan: Plan, trained: Plan) -> None:
+    """Have a frozen reference model round its values as the trained one does, so that both start alike."""
+    theirs = {tensor.name: tensor for tensor in trained.params}
+    for tensor in plan.params:
+        if (
+            (twin := theirs.get(tensor.name)) is not None
+            and twin.storage == tensor.storage
+            and not twin.hidden_bits
+        ):
+            tensor.seen_in, tensor.narrows_stochastically = twin.seen_in, twin.narrows_stochastically
 
 
 def narrow_to_one_dtype(unit: Unit) -> None:
@@ -169,7 +193,7 @@ def _plan_param(
     policy: Policy,
     kept: str | None,
 ) -> TensorPlan:
-    if is_quantised(param):
+    if _is_left_alone(param, slots):
         if param.requires_grad:
             raise PolicyError(
                 f"{next(iter(slots))} is trainable, but a {type(param).__name__} of {param.dtype}, which no "
@@ -191,8 +215,8 @@ def _plan_param(
         storage = compute if original_dtype == compute and not param.requires_grad else policy.param_dtype
         state_dtype = policy.state_dtype or storage
     hidden_bits = policy.update == "master24" and param.requires_grad and not kept
-    # A master weight at the centre of its 16-bit cell must move half a step before forward sees a change.
-    stored_wider = compute != torch.float32 and (storage == torch.float32 or hidden_bits)
+    seen_in = policy.autocast if compute == torch.float32 and not kept else compute
+    stored_wider = seen_in not in (None, torch.float32) and (storage == torch.float32 or hidden_bits)
     return TensorPlan(
         slots,
         param.shape,
@@ -201,15 +225,27 @@ def _plan_param(
         compute,
         state_dtype=state_dtype,
         hidden_bits=hidden_bits,
-        dither_dtype=compute if policy.dither and param.requires_grad and stored_wider else None,
+        seen_in=seen_in if policy.dither and param.requires_grad and stored_wider else None,
+        narrows_stochastically=param.requires_grad
+        and storage != torch.float32
+        and not is_pure_16_bit(policy),
         trainable=param.requires_grad,
         kept=kept,
     )
 
 
 def _plan_buffer(buffer: Tensor, slots: dict[str, modules.Slot], policy: Policy) -> TensorPlan:
-    dtype = buffer.dtype if is_quantised(buffer) else policy.buffer_dtype
+    # No buffer is fp64 by default, so one that is needs its bits, as a count of samples does.
+    dtype = (
+        buffer.dtype
+        if buffer.dtype == torch.float64 or _is_left_alone(buffer, slots)
+        else policy.buffer_dtype
+    )
     return TensorPlan(slots, buffer.shape, buffer.dtype, dtype, dtype, is_buffer=True)
+
+
+def _is_left_alone(tensor: Tensor, slots: dict[str, modules.Slot]) -> bool:
+    return is_quantised(tensor) or is_scale(tensor, *next(iter(slots.values())))
 
 
 def _why_whole(tensor: TensorPlan, unit: Unit) -> str | None:
@@ -241,7 +277,11 @@ def _leaves_to_cast(model: nn.Module, policy: Policy, kept: Exclusions) -> dict[
         if module not in kept.modules and (
             modules.is_leaf(module) or isinstance(module, nn.MultiheadAttention)
         ):
-            own = [name for name, param in module.named_parameters() if not is_quantised(param)]
+            own = [
+                name
+                for name, param in module.named_parameters()
+                if not is_quantised(param) and not is_scale(param, module, name)
+            ]
             if own and modules.is_callable(module):
                 leaves[module] = own[0]
     return leaves

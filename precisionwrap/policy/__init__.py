@@ -1,8 +1,9 @@
 """The policy: a plain, frozen value that says what arithmetic a run does."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -36,22 +37,32 @@ class KeepFp32:
 class Clip:
     """Clipping by the norm of the whole gradient. `max_norm=None` measures without clipping.
 
+    With `auto`, clipping is left to the loop or its framework if that has a say. Otherwise it is at 1.0, unless
+    the optimizer is a kind of SGD, for which a clip is a change of the learning rate.
+
     `max_growth` bounds each tensor's own norm by that many times its running mean, and needs no global norm.
     """
 
-    max_norm: float | None = 1.0
+    max_norm: float | Literal["auto"] | None = "auto"
     norm_type: float = 2.0
     max_growth: float | None = None
 
     def __post_init__(self) -> None:
-        if self.max_norm is not None:
+        if self.max_norm not in (None, "auto"):
             try:
                 fields.assign(self, max_norm=fields.positive("clip.max_norm", self.max_norm))
             except PolicyError as error:
-                raise PolicyError(f"{error} null turns clipping off.") from None
+                raise PolicyError(
+                    f"{error} auto leaves it to the loop, and null turns clipping off."
+                ) from None
         fields.assign(self, norm_type=fields.positive("clip.norm_type", self.norm_type))
         if self.max_growth is not None:
             fields.assign(self, max_growth=_max_growth(self.max_growth))
+
+    @property
+    def limit(self) -> float:
+        """The norm that a clip by this policy allows."""
+        return 1.0 if self.max_norm == "auto" else self.max_norm or math.inf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +100,8 @@ class Policy:
         param_dtype: How weights are stored. FSDP uses this name for our `compute_dtype`.
         compute_dtype: The weights that forward and backward see.
         reduce_dtype: Gradients are summed over ranks in it.
-        accumulate_dtype: Gradients are summed over micro-batches in it. `None` is the weight's own.
+        accumulate_dtype: Gradients are summed over micro-batches in it. `None` is the weight's own, and fp32
+            beyond 16 micro-batches.
         buffer_dtype: Floating-point buffers are held in it.
         output_dtype: Floating-point outputs are cast to it. `None` leaves them alone.
         autocast: Also run under `torch.autocast` with this dtype, except in kept modules.
@@ -99,7 +111,7 @@ class Policy:
         max_skipped_steps: How many steps in a row may be skipped; one more is an error.
         update: How an update is rounded into the weight: `nearest`, `stochastic` or `master24`.
         state_dtype: How optimizer moments are stored. `None` is the weight's own.
-        dither: Fill the new low bits of weights that arrive in 16 bits with noise.
+        dither: Fill the low bits of weights that hold only 16-bit values with noise.
         seed: Of rounding and dither noise. torch's generator is never used.
         float8: Run suitable linear layers in float8. `None` converts nothing.
         update_in_backward: Use and free each gradient as soon as it is final.
@@ -212,6 +224,11 @@ def _max_growth(value: object) -> float:
 def has_update_rule(policy: Policy) -> bool:
     """Whether steps go through our kernel, not the stock optimizer's."""
     return policy.update != "nearest" or policy.state_dtype is not None
+
+
+def is_pure_16_bit(policy: Policy) -> bool:
+    """Whether it asks for plain 16-bit training with all its faults, as `bf16_pure` does."""
+    return policy.update == "nearest" and policy.param_dtype != torch.float32
 
 
 def as_plain(config: Any) -> Any:

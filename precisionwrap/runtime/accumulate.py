@@ -1,28 +1,29 @@
-"""Sums over micro-batches in `accumulate_dtype`, where adding into `.grad` would use another dtype."""
+"""Sums over micro-batches that are held beside `.grad`, where adding into `.grad` would round too much."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from precisionwrap.errors import warn
 from precisionwrap.plan.plan import TensorPlan
-from precisionwrap.policy import Policy
-from precisionwrap.policy.fields import dtype_name
+from precisionwrap.policy import Policy, is_pure_16_bit
 from precisionwrap.shards.shard import Shard
 
-MANY_MICRO_BATCHES = 8
+# So many terms may add up in 16 bits. A sum of 512 would lose up to a quarter of its size.
+SHORT_SUM = 16
 
 
-def _sum_dtype(tensor: TensorPlan, policy: Policy) -> torch.dtype:
-    if policy.reproducible:
-        return torch.float32
-    return tensor.storage if tensor.kept else policy.accumulate_dtype or tensor.storage
+def held_aside_in(tensor: TensorPlan, policy: Policy, is_long: bool = False) -> torch.dtype | None:
+    """The dtype of the tensor's sum over micro-batches, if that needs memory beside `.grad`.
 
-
-def held_aside_in(tensor: TensorPlan, policy: Policy) -> torch.dtype | None:
-    """The dtype of the tensor's sum over micro-batches, if that needs memory beside `.grad`."""
-    dtype = _sum_dtype(tensor, policy)
+    A sum `is_long` if it has more than `SHORT_SUM` terms.
+    """
+    if policy.reproducible or tensor.kept:
+        dtype = torch.float32
+    elif policy.accumulate_dtype is not None:
+        dtype = policy.accumulate_dtype
+    else:
+        dtype = torch.float32 if is_long and not is_pure_16_bit(policy) else tensor.storage
     # An all-reduce carries all of `.grad`, so a narrow one would round the earlier sum as well.
     rounded_on_the_way = policy.reduce_dtype not in (tensor.storage, torch.float32)
     return dtype if dtype != tensor.storage or rounded_on_the_way else None
@@ -35,30 +36,27 @@ class Accumulator:
     """
 
     def __init__(self, trainable: list[Shard], policy: Policy) -> None:
-        self._dtypes: dict[Shard, torch.dtype] = {}  # of each sum that is held aside
+        shards = [] if policy.reproducible else trainable  # `OrderedSum` then holds the sums
+        self._always = _dtypes(shards, policy, is_long=False)
+        self._when_long = _dtypes(shards, policy, is_long=True)
         self.sums: dict[Shard, Tensor] = {}
-        self._narrow: torch.dtype | None = None
-        self._count = 0
-        for shard in () if policy.reproducible else trainable:  # `OrderedSum` then holds the sums
-            if (dtype := held_aside_in(shard.plan, policy)) is not None:
-                self._dtypes[shard] = dtype
-            if (dtype := _sum_dtype(shard.plan, policy)) != torch.float32:
-                self._narrow = dtype
+        self._backwards = 0  # in this step
+        self._reductions = 0  # of sums that were local, each of which rounds them once
 
     @property
     def needs_every_sync(self) -> bool:
-        """A sum that is set aside is never reduced again, so its parts must have been."""
-        return bool(self._dtypes)
+        """Whether `no_sync` must be ignored: a sum that stays aside is never reduced, so its parts must have been."""
+        return bool(self._always) or (bool(self._when_long) and self._reductions >= SHORT_SUM)
 
-    def before_backward(self, first: bool) -> None:
-        self._count = 1 if first else self._count + 1
-        if self._count == MANY_MICRO_BATCHES and self._narrow is not None:
-            warn(
-                f"{self._count} or more micro-batches are adding up in {dtype_name(self._narrow)}, which "
-                "rounds the sum each time. Set accumulate_dtype: float32, for 4 more bytes a parameter."
-            )
-            self._narrow = None
-        for shard, dtype in self._dtypes.items():
+    def before_backward(self, first: bool, reduces_earlier: bool) -> None:
+        """`reduces_earlier` means that this backward also averages what earlier ones have left on each rank."""
+        if first:
+            self.reset()
+        self._backwards += 1
+        if reduces_earlier:
+            self.before_reducing()
+            return
+        for shard, dtype in (self._when_long if self._backwards > SHORT_SUM else self._always).items():
             grad, total = shard.grad, self.sums.get(shard)
             if grad is None:
                 self.sums.pop(shard, None)
@@ -69,11 +67,21 @@ class Accumulator:
                 torch.where(total.to(grad.dtype) == grad, total, grad.to(dtype), out=total)
             grad.zero_()
 
+    def before_reducing(self) -> None:
+        """Local sums travel in `.grad`, which already shows them."""
+        self._reductions += 1
+        self.sums.clear()
+
     def after_backward(self, shards: Iterable[Shard]) -> None:
         for shard in shards:
             if (total := self.sums.get(shard)) is not None and (grad := shard.grad) is not None:
                 grad.copy_(total.add_(grad))
 
     def reset(self) -> None:
-        self._count = 0
+        self._backwards = self._reductions = 0
         self.sums.clear()
+
+
+def _dtypes(shards: list[Shard], policy: Policy, is_long: bool) -> dict[Shard, torch.dtype]:
+    dtypes = {shard: held_aside_in(shard.plan, policy, is_long) for shard in shards}
+    return {shard: dtype for shard, dtype in dtypes.items() if dtype is not None}

@@ -21,6 +21,17 @@ class Updater(NamedTuple):
     update: Callable[[list[Shard]], Tensor]  # returns each gradient's norm
 
 
+def refuse_stale_graph(error: BaseException) -> None:
+    """Name the cause, if autograd has raised because it needs a weight that has been updated."""
+    if isinstance(error, RuntimeError) and "modified by an inplace operation" in str(error):
+        raise PolicyError(
+            "Backward needs a tensor that has changed since forward, and update_in_backward changes a block's "
+            "weights as soon as a backward has left the block. If an earlier backward shares this graph, give it "
+            "retain_graph=True. If the model also uses a block's weights before the block runs, set "
+            "use_reentrant=False, and `.clone()` any that it detaches."
+        ) from error
+
+
 class EarlyUse:
     """The part of `Gradients` that knows which of them have been used up since the last step."""
 
@@ -73,14 +84,9 @@ class EarlyUse:
         for shard in shards:
             shard.param.grad = None
 
-    def interrupt(self, error: BaseException) -> None:
+    def interrupt(self) -> None:
         """The optimizer's backward has raised."""
         self._updater, self._is_interrupted = None, bool(self.used_up)
-        if self.used_up and "modified by an inplace operation" in str(error):
-            error.add_note(
-                "update_in_backward changes a block's weights once backward has left the block. If the model also "
-                "uses them before the block runs, set use_reentrant=False, and `.clone()` any that it detaches."
-            )
 
     def refuse(self, call: str, shards: Iterable[Shard], way_out: str) -> None:
         """Raise if any of `shards` has been updated, and awaits `step()`."""

@@ -17,7 +17,7 @@ from precisionwrap.policy import Policy
 from precisionwrap.runtime import request
 from precisionwrap.runtime.accumulate import Accumulator
 from precisionwrap.runtime.early import EarlyUse
-from precisionwrap.runtime.foreign_clip import ForeignClip
+from precisionwrap.runtime.usage import Usage
 from precisionwrap.shards.shard import Shard
 
 
@@ -53,7 +53,9 @@ class Gradients:
         self.accumulator = Accumulator(self.trainable, policy)
         inner_units = plan.units[:-1] if policy.update_in_backward else []
         self.early = EarlyUse(backend, inner_units, self.accumulator)
+        self.usage = Usage(backend, self.trainable)
         self.phase = Phase.READY
+        self.loop_clips = False  # whether the script or its framework decides on clipping, as far as is known
         self.wants_sync = True  # false under no_sync
         self.from_plain_backward = False  # whether they hold a backward that no optimizer of ours ran
         self._averaged: bool | None = None  # whether this step's backwards average over ranks, or sum
@@ -63,7 +65,6 @@ class Gradients:
         self._clipped: dict[Shard, Measurement] = {}  # those that clip_grad_norm_ has clipped
         # The callback that will end the running backward. Only autograd holds it, and drops it on an error.
         self._ending: weakref.ref[Callable[[], None]] | None = None
-        self._foreign_clip = ForeignClip(backend, self.trainable)
 
     # Phases
 
@@ -95,12 +96,14 @@ class Gradients:
         asked = request.running()
         average = asked is None or asked.average
         self.check_averaging(average)
+        reduces_earlier = self.phase is Phase.LOCAL and self._syncs
         self.phase, self._averaged = Phase.BACKWARD, average
         first = self._is_empty()
         self.from_plain_backward = asked is None or (self.from_plain_backward and not first)
         self.expect(asked.scale if asked else 1.0)
+        self.usage.before_backward()
         self._backend.begin_backward(self._syncs)
-        self.accumulator.before_backward(first)
+        self.accumulator.before_backward(first, reduces_earlier)
         updates = asked is not None and self._is_last and self.wants_sync
         self.early.start(asked.updaters.get(self._backend) if asked and updates else None)
 
@@ -124,26 +127,30 @@ class Gradients:
     def _end_backward(self) -> None:
         wrote = self.phase is Phase.BACKWARD
         if wrote:
-            self._backend.collect()
-            # FSDP cannot tell an unused parameter from one with a zero gradient, so no backend does.
-            for shard in self.trainable:
-                if shard.param.grad is None and shard.param.numel() and shard not in self.early.used_up:
-                    shard.param.grad = torch.zeros_like(shard.param)
-            if self._syncs:
-                self._backend.reduce()
+            self._collect()
             self.accumulator.after_backward(self.trainable)
             self.early.progress.after_backward()
             self.phase = Phase.READY if self._syncs else Phase.LOCAL
-            self._foreign_clip.after_backward(
-                scaled=self.scale_of(self.trainable[0]) != 1, local=not self._syncs
-            )
         self._ending = None
+        self._backend.changes.end_backward()
         self._backend.end_backward(wrote)
+
+    def _collect(self) -> None:
+        """Finish what autograd has written: average it over ranks, and drop the zeros of idle weights."""
+        self._backend.collect()
+        shards = [shard for shard in self.trainable if shard not in self.early.used_up]
+        active = self.usage.active_here(shards)  # asked first, since DDP reduces through a backward of zeros
+        if self._syncs:
+            self._backend.reduce()
+            self.usage.settle(shards, active)
+        else:
+            self.usage.put_off(shards, active)
 
     def notice_failure(self) -> None:
         """Clear up after a backward that began and never ended."""
         if self._ending is not None and (self._ending() is None or not torch_private.in_backward()):
             self._ending = None
+            self._backend.changes.end_backward()
             self._backend.abandon_backward()
             self.early.progress.after_backward()
             if self.phase is Phase.BACKWARD:
@@ -154,22 +161,20 @@ class Gradients:
         """Make the gradients ready to use. Collective if the latest backward was local."""
         self.notice_failure()
         self._drop_failed()
-        self._foreign_clip.check()
         if self.phase is Phase.LOCAL:
             self._reduce_local()
 
     def _reduce_local(self) -> None:
-        cleared = [shard for shard in self.trainable if shard.param.grad is None]
-        if len(cleared) < len(self.trainable):
+        self._syncs = True
+        if self._backend.is_sharded or not self._is_empty():  # on FSDP1, a rank may hold only empty pieces
             # DDP reduces through a backward of zeros, which must not be taken for a new one.
             end = self._end_backward
             self.phase, self._ending = Phase.BACKWARD, weakref.ref(end)
+            self.usage.before_backward()
+            self.accumulator.before_reducing()
             self._backend.begin_backward(sync=True)
-            self._backend.collect()
-            self._backend.reduce()
-            for shard in cleared:
-                shard.param.grad = None
-        self.phase, self._syncs, self._ending = Phase.READY, True, None
+            self._collect()
+        self.phase, self._ending = Phase.READY, None
 
     @contextmanager
     def clearing(self, shards: Sequence[Shard]) -> Iterator[None]:
@@ -181,7 +186,6 @@ class Gradients:
             self._scales.pop(shard, None)
             self._clipped.pop(shard, None)
         self.from_plain_backward, self._averaged = False, None
-        self._foreign_clip.forget()
         if self.phase is Phase.FAILED and not self._holds_anything():
             self._drop_failed()
 
@@ -232,8 +236,11 @@ class Gradients:
         for shard in shards:
             self._scales.pop(shard, None)
 
-    def mark_clipped(self, shards: Iterable[Shard], measurement: Measurement) -> None:
-        self._clipped.update(dict.fromkeys(shards, measurement))
+    def mark_clipped(self, shards: Sequence[Shard], measurement: Measurement) -> None:
+        self.loop_clips = True
+        # After two clips, the step reports the first one's norm. A clamp may also have hidden an overflow.
+        if not all(shard in self._clipped for shard in shards):
+            self._clipped.update(dict.fromkeys(shards, measurement))
 
     def clipping_of(self, shard: Shard) -> Measurement | None:
         return self._clipped.get(shard)

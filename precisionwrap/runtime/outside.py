@@ -33,7 +33,10 @@ class OutsideUse:
             for shard in self.weights[module]:
                 if not self._backend.can_use(shard):
                     self._refuse(shard, running)
-        if running or self._warned or not torch.is_grad_enabled() or torch_private.in_backward():
+        if torch_private.in_backward():
+            self._backend.changes.check_recomputation(self.weights[module])
+            return
+        if running or self._warned or not torch.is_grad_enabled():
             return
         for shard in self.weights[module]:
             if shard.param.requires_grad:

@@ -11,10 +11,17 @@ if TYPE_CHECKING:
 
 _owners = WeakIdKeyDictionary()
 _names = WeakIdKeyDictionary()
+_runtimes: "weakref.WeakKeyDictionary[Runtime, None]" = weakref.WeakKeyDictionary()
 
 
 def register(member: Tensor | nn.Module, runtime: "Runtime") -> None:
     _owners[member] = weakref.ref(runtime)
+    _runtimes[runtime] = None
+
+
+def runtimes() -> "list[Runtime]":
+    """Those of all wrapped models that are alive, in the order of their wrapping."""
+    return list(_runtimes)
 
 
 def runtime_for(member: Tensor | nn.Module) -> "Runtime | None":

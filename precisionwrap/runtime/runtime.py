@@ -1,6 +1,6 @@
 """The life of a wrapped model: what happens around each call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,17 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from precisionwrap.backends import Backend, refuse_outer_ddp
-from precisionwrap.base import modules, torch_private
+from precisionwrap.base import torch_private
 from precisionwrap.base.nested import Arguments, map_arguments, tensors_in
 from precisionwrap.errors import PolicyError, some
+from precisionwrap.numerics import noise
 from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import Policy
-from precisionwrap.runtime import registry
+from precisionwrap.runtime import registry, wide_sums
 from precisionwrap.runtime.casting import cast_floats, explain_mismatch, rewrap_kept
+from precisionwrap.runtime.frozen import FrozenWeights
 from precisionwrap.runtime.gradients import Gradients
 from precisionwrap.runtime.outside import OutsideUse
 from precisionwrap.runtime.scale import LossScaler
+from precisionwrap.runtime.statistics import RunningStatistics
 from precisionwrap.shards.shard import Shard
+from precisionwrap.shards.values import Draw
 
 ATTRIBUTE = "_precisionwrap"  # where the wrapped model and the user's own both hold their runtime
 
@@ -28,6 +32,7 @@ class Runtime:
     def __init__(self, model: nn.Module, policy: Policy, plan: Plan, backend: Backend) -> None:
         self.model, self.policy, self.plan, self.backend = model, policy, plan, backend
         self.world = backend.world
+        self.shard_of = {id(shard.param): shard for shard in backend.shards}
         self.scaler = LossScaler(policy.loss_scale)
         self.gradients = Gradients(backend, policy, plan)
         self.outside = OutsideUse(backend)
@@ -37,11 +42,13 @@ class Runtime:
         ] = {}  # for each of `methods`, where its latest call came from
         self.reloads = 0  # how often weights have been loaded since wrapping
         self.applied_average: dict[Shard, Tensor] | None = None  # inside `Ema.applied()`, and unrounded
-        self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, None] = (
-            WeakKeyDictionary()
-        )  # for `describe`
+        self.updates = 0  # how often any optimizer has updated the weights. It keys the rounding noise.
+        # For `describe`: the optimizers that have been seen, and whether each is inside a wrapped one.
+        self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, bool] = WeakKeyDictionary()
+        self._statistics = RunningStatistics(model, plan, self.world)
+        self._wide_sums = wide_sums.Scope(policy)
+        self._frozen = FrozenWeights(backend.shards, policy)
         self._has_trained = False  # whether any call has run with gradients on
-        self._with_statistics = _modules_with_statistics(model) if policy.reproducible else {}
         backend.on_backward = self._on_backward
         for shard in backend.shards:
             registry.register(shard.param, self)
@@ -60,7 +67,7 @@ class Runtime:
         args, kwargs = self._prepare(args, kwargs)
         self.running = True
         try:
-            with self._autocast():
+            with self._autocast(), self._wide_sums:
                 output = self.backend.forward(lambda: function(*args, **kwargs))
         except RuntimeError as error:
             explain_mismatch(error, self.model, self.policy)
@@ -79,6 +86,11 @@ class Runtime:
         self.backend.check_storage()
         self.backend.release()
 
+    @property
+    def draw(self) -> Draw:
+        """The noise of the latest load."""
+        return Draw(self.policy.seed, noise.dither_step(self.reloads))
+
     def refuse_while_applied(self, call: str) -> None:
         """For a `call` that changes or saves the trained weights, which `Ema.applied()` has put aside."""
         if self.applied_average is not None:
@@ -92,6 +104,18 @@ class Runtime:
         self.gradients.finalize()
         self.release()
 
+    def before_step(self) -> None:
+        """What any optimizer's step begins with. Collective."""
+        self.finalize()
+        self.gradients.usage.before_step()
+        if not torch_private.in_backward():
+            self._statistics.take_rank_0s()
+
+    def note_step_of(self, held: Container[Shard]) -> None:
+        """An optimizer is about to update those of the `held` shards that have a gradient."""
+        trainable = self.gradients.trainable
+        self.backend.note_change([s for s in trainable if s in held and s.may_have_gradient])
+
     @torch_private.never_compiled
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         self.gradients.before_forward()
@@ -99,10 +123,12 @@ class Runtime:
         rewrap_kept(module for module in self.plan.kept if module is not self.model)
         if not torch_private.in_backward():
             self.backend.check_storage()
+            self._frozen.notice_writes()
         if torch.is_grad_enabled():
             self._has_trained = True
             self._check_frozen()
-            self._refuse_running_statistics()
+            if self.policy.reproducible:
+                self._statistics.refuse_gathering()
             refuse_outer_ddp(shard.param for shard in self.gradients.trainable)
         # A caller who has moved some inputs has left the others where the model wants them, such as lengths.
         device = self.world.device
@@ -117,6 +143,7 @@ class Runtime:
         return torch.autocast(self.world.device.type, self.policy.autocast, cache_enabled=False)
 
     def _on_backward(self) -> None:
+        self._wide_sums.cover_backward()
         if self.gradients.begin_backward() and not self._has_trained:
             self.outside.warn_of("This gradient comes from code that ran")
 
@@ -129,22 +156,13 @@ class Runtime:
                 "depend on it, so freeze and unfreeze before wrapping, or freeze the whole model."
             )
 
-    def _refuse_running_statistics(self) -> None:
-        for name, module in self._with_statistics.items():
-            if module.training:
-                raise PolicyError(
-                    f"{name or 'The model'} keeps running statistics, or shares them between ranks, which "
-                    "reproducible cannot make independent of the number of ranks. Put it in eval mode, or use a "
-                    "norm without them, such as GroupNorm."
-                )
 
-
-def _modules_with_statistics(model: nn.Module) -> dict[str, nn.Module]:
-    return {
-        modules.clean(name): module
-        for name, module in model.named_modules()
-        if getattr(module, "track_running_stats", False) or isinstance(module, nn.SyncBatchNorm)
-    }
+def count_update(runtimes: Sequence[Runtime]) -> int:
+    """A number for an update of these models that none of them has had, whichever optimizers made the others."""
+    count = 1 + max(runtime.updates for runtime in runtimes)
+    for runtime in runtimes:
+        runtime.updates = count
+    return count
 
 
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ from precisionwrap.errors import PolicyError, some
 from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.shard import Shard
-from precisionwrap.shards.values import note_origin, store
+from precisionwrap.shards.values import store_whole
 
 
 def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Tensor]:
@@ -23,7 +23,12 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     for plan, tensor in _whole_tensors(runtime):
         if runtime.world.rank == 0 or not rank0_only:
             whole.update(dict.fromkeys(plan.saved_names, tensor.cpu()))
-    return whole
+    return in_module_order(runtime, whole)
+
+
+def in_module_order(runtime: Runtime, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The order of the unwrapped model's own state dict, by which moving averages pair their tensors."""
+    return {name: tensors[name] for name in runtime.plan.saved_order if name in tensors}
 
 
 def full_grads(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Tensor]:
@@ -85,7 +90,6 @@ def load_whole(runtime: Runtime, tensors: Mapping[str, Tensor], strict: bool) ->
         if plan.is_buffer or plan.quantised:
             plan.get().copy_(tensor)
         else:
-            shard = shards[plan]
-            store(shard, tensor.reshape(-1)[shard.start : shard.stop], runtime.policy, runtime.reloads)
-            note_origin(shard)
+            store_whole(shards[plan], tensor, runtime.draw)
+    runtime.backend.note_change([shards[plan] for plan in found if plan in shards and plan.trainable])
     return missing, unexpected

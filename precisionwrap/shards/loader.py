@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from precisionwrap.base.world import World
 from precisionwrap.errors import PolicyError, some
+from precisionwrap.numerics import noise
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import Policy
 from precisionwrap.shards.files import Stored
 from precisionwrap.shards.shard import Shard
-from precisionwrap.shards.values import note_origin, store, store_from
+from precisionwrap.shards.values import Draw, dither_together, store
 
 Weights = str | os.PathLike[str] | Callable[[nn.Module], object] | None
 
@@ -23,7 +25,7 @@ class Loader:
     def __init__(
         self, plan: Plan, policy: Policy, world: World, stored: dict[str, Stored], weights: Weights
     ) -> None:
-        self._policy, self._world, self._stored = policy, world, stored
+        self._draw, self._world, self._stored = Draw(policy.seed, noise.dither_step(0)), world, stored
         self._wide: dict[TensorPlan, Tensor] = {}  # this unit's values that bf16 storage would cut short
         self._fill = weights if callable(weights) else None
         empty = set(world.gather([t.name for t in plan.tensors if t.get().is_meta])[0])
@@ -60,14 +62,12 @@ class Loader:
         """Read this rank's ranges from the files, and give the weights their low bits."""
         with self._world.together():
             for shard in shards:
-                plan, policy = shard.plan, self._policy
+                plan = shard.plan
                 if plan.name in self._stored and not plan.quantised:
-                    store_from(shard, self._stored[plan.name].read, policy)
+                    store(shard, self._stored[plan.name].read, self._draw)
                 elif plan in self._wide:
-                    store(shard, self._wide.pop(plan).view(-1)[shard.start : shard.stop], policy)
-                elif plan.dithered:
-                    store(shard, shard.local.to(plan.original_dtype), policy)
-                note_origin(shard)
+                    store(shard, partial(_range_of, self._wide.pop(plan)), self._draw)
+        dither_together(shards, self._draw, self._world)
 
     def _from_rank_0(self, plan: TensorPlan, tensor: Tensor) -> Tensor:
         device = self._world.device
@@ -77,7 +77,7 @@ class Loader:
             else tensor.detach().to(device).contiguous()
         )
         self._world.broadcast(value)
-        if plan.hidden_bits and value.dtype != plan.storage:
+        if plan.narrows_stochastically and value.dtype != plan.storage:
             self._wide[plan] = value
         return value.to(plan.storage)
 
@@ -101,6 +101,10 @@ class Loader:
                 f"The `weights` function left {some(blank)} without a value. It is called with each module, "
                 "and must fill all of that module's own parameters and buffers in place."
             )
+
+
+def _range_of(tensor: Tensor, start: int, stop: int) -> Tensor:
+    return tensor.view(-1)[start:stop]
 
 
 def _assign(plan: TensorPlan, value: Tensor) -> None:

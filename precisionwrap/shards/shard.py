@@ -7,13 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from precisionwrap.base.torch_private import DATA
 from precisionwrap.base.world import World
 from precisionwrap.plan.plan import TensorPlan
 
 SAMPLE_SIZE = 256  # Checkpoints hold samples, so this is part of their format.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Shard:
     """This rank's part of one parameter: the elements `start:stop` of the flattened whole.
 
@@ -27,14 +28,10 @@ class Shard:
     # From the parameter, or a tensor made like it, to a plain local one.
     unwrap: Callable[[Tensor], Tensor] = lambda tensor: tensor
     hidden: Tensor | None = field(init=False)  # master24's low bits
-    origin: Tensor | None = field(init=False)  # a sample of the weight as training found it, for `export`
+    dithered_in: torch.dtype | None = None  # the dtype in whose cells its starting values were spread out
 
     def __post_init__(self) -> None:
-        hidden = torch.zeros_like(self.local, dtype=torch.int8) if self.plan.hidden_bits else None
-        samples = len(sample_positions(self.plan.numel))
-        origin = torch.zeros(samples, dtype=torch.float32, device="cpu") if self.plan.trainable else None
-        object.__setattr__(self, "hidden", hidden)
-        object.__setattr__(self, "origin", origin)
+        self.hidden = torch.zeros_like(self.local, dtype=torch.int8) if self.plan.hidden_bits else None
 
     @property
     def name(self) -> str:
@@ -51,6 +48,11 @@ class Shard:
     @property
     def local(self) -> Tensor:
         return self.flat(self.param)
+
+    @property
+    def may_have_gradient(self) -> bool:
+        """On any rank. An empty piece cannot tell."""
+        return self.param.grad is not None or not self.param.numel()
 
     @property
     def grad(self) -> Tensor | None:
@@ -70,7 +72,7 @@ class Shard:
     def flat(self, tensor: Tensor) -> Tensor:
         """The local elements of a tensor that is laid out like the parameter, sharing its memory."""
         # `.data` forgets that this is a view. torch.compile would guard on the base's shape.
-        return self.unwrap(tensor).data.view(-1).data
+        return DATA.__get__(DATA.__get__(self.unwrap(tensor)).view(-1))
 
     def gather(self, piece: Tensor, world: World) -> Tensor:
         """The whole tensor, on every rank, from each rank's `piece`. Collective."""

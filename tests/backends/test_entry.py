@@ -117,10 +117,12 @@ def test_a_copy_of_the_original_is_independent_and_outside_the_policy(backend, p
     original = Coder()
     model = pw.wrap_model(original, policy, backend, methods=["encode"])
     before = pw.full_state_dict(model)
-    for duplicate in (copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
-        assert (
-            duplicate.encode(batch()).dtype == duplicate(batch()).dtype == pw.load_policy(policy).param_dtype
-        )
+    stored = pw.load_policy(policy).param_dtype
+    for duplicate, dtype in [
+        (copy.deepcopy(original), torch.float32),
+        (pickle.loads(pickle.dumps(original)), stored),
+    ]:
+        assert duplicate.encode(batch()).dtype == duplicate(batch()).dtype == dtype
         duplicate(batch()).sum().backward()
         torch.optim.SGD(duplicate.parameters(), lr=1).step()
         assert not torch.equal(duplicate.last.bias.cpu(), before["last.bias"])

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import precisionwrap as pw
-from precisionwrap.errors import PrecisionWarning
 from precisionwrap.runtime.runtime import runtime_of
 from tests.helpers import (
     DEVICE,
@@ -54,13 +53,6 @@ def test_micro_batches_add_up_in_the_accumulate_dtype(backend, policy, local):
     assert not sums
 
 
-@on_ranks()
-def test_many_micro_batches_in_16_bits_warn(backend):
-    model, optimizer = wrapped_sgd(Dot([1.0, 1.0]), "bf16_sr", backend)
-    with pytest.warns(PrecisionWarning, match="accumulate_dtype: float32"):
-        assert accumulate(model, optimizer, [256] + [1] * 8, local=True) == [256, 256]
-
-
 @on_ranks(*DISTRIBUTED, last_syncs=[True, False])
 def test_no_sync_is_only_a_hint(backend, last_syncs):
     model = pw.wrap_model(LLAMA.build(), "fp32_master", backend)
@@ -80,6 +72,7 @@ def test_collectives_carry_the_policys_dtypes(backend, policy):
     for _ in range(3):  # past the first steps' checks
         with collectives() as seen:
             LLAMA.loss(model, rank()).backward()
+    seen.remove(("allreduce", torch.uint8))  # the flags of the weights that were used
     assert {dtype for name, dtype in seen if "reduce" in name} == {pw.load_policy(policy).reduce_dtype}
     assert {dtype for name, dtype in seen if "reduce" not in name} == (
         set() if backend == "ddp" else {torch.bfloat16}
@@ -166,25 +159,13 @@ def test_ranks_that_call_different_units_get_an_error(backend):
 
 
 @on_ranks()
-def test_an_unused_parameter_decays_alike_everywhere(backend):
-    model = pw.wrap_model(Experts(Dot([1.0, 1.0]) for _ in range(2)), "fp32", backend)
-    step(
-        model,
-        pw.wrap_optimizer(torch.optim.SGD(model.parameters(), 1.0, weight_decay=0.5), model),
-        tensor([0, 0]),
-        0,
-    )
-    assert [weight.tolist() for weight in pw.full_state_dict(model).values()] == [[0.5, 0.5]] * 2
-
-
-@on_ranks()
 def test_tied_weights_stay_tied(backend):
     embedding, head = (
         nn.Embedding.from_pretrained(torch.tensor([[1.0], [2.0]]), False),
         nn.Linear(1, 2, False),
     )
     head.weight = embedding.weight
-    model, optimizer = wrapped_sgd(nn.Sequential(embedding, head), "fp32_master", backend, clip=NO_CLIP)
+    model, optimizer = wrapped_sgd(nn.Sequential(embedding, head), "fp32_master", backend, dither=False)
     optimizer.backward(model(tensor([0], torch.long)).sum())
     assert {name: grad.tolist() for name, grad in pw.full_grads(model).items()} == {"0.weight": [[4], [1]]}
     optimizer.step()

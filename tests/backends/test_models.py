@@ -35,7 +35,7 @@ def test_one_process(name):
 
 
 def cast_by_hand(model):
-    """fp32_master in plain torch: bf16 weights, and norms that compute in fp32 and return bf16."""
+    """fp32_master in plain torch: bf16 weights, and norms and a lookup that work in fp32 and return bf16."""
     for module in model.modules():
         if type(module).__name__ == "LlamaRMSNorm":
             module.register_forward_pre_hook(lambda _, args: args[0].float())
@@ -43,6 +43,8 @@ def cast_by_hand(model):
         else:
             for param in module.parameters(recurse=False):
                 param.data = param.data.bfloat16()
+        if isinstance(module, torch.nn.Embedding):
+            module.forward = lambda ids, table=module: torch.embedding(table.weight.float(), ids).bfloat16()
     return model
 
 

@@ -100,13 +100,16 @@ def test_any_layout_gives_the_same_bits(ranks, on_one_process, size, pytestconfi
 def test_the_gradient_is_a_plain_fp32_sum_in_order(backend, policy):
     dtype = torch.float32 if policy == "fp32" else torch.bfloat16
     plain, total = Stack().to(DEVICE, dtype), {}
+    plain.embed.forward = lambda ids: torch.embedding(plain.embed.weight.float(), ids).to(dtype)
     for number in range(MICRO_BATCHES):
         (plain(batch(number), use_extra=number % 3 != 1) / MICRO_BATCHES).backward()
         for name, param in plain.named_parameters():
             total[name] = total.get(name, 0) + (0 if param.grad is None else param.grad.float().cpu())
         plain.zero_grad()
     for options in ({}, {"shard": "zero2"}):
-        model, optimizer = reproducible(policy, {"name": backend, **options}, keep_fp32={"norms": False})
+        model, optimizer = reproducible(
+            policy, {"name": backend, **options}, Stack().to(dtype), keep_fp32={"norms": False}
+        )
         add_micro_batches(model, optimizer, 0)
         assert_identical(pw.full_grads(model), {name: value.to(dtype) for name, value in total.items()})
 
@@ -165,7 +168,7 @@ def test_gradients_travel_in_the_compute_dtype_during_backward(backend):
     with collectives() as seen:
         optimizer.backward(loss, average=False)
     assert {dtype for name, dtype in seen if "alltoall" in name} == {torch.bfloat16}
-    assert not any("reduce" in name for name, _ in seen)
+    assert [dtype for name, dtype in seen if "reduce" in name] == [torch.uint8]  # which weights were used
     assert sum("alltoall" in name for name, _ in before_the_end) >= 2
 
 
@@ -239,9 +242,9 @@ def test_gradients_are_summed_over_ranks_on_request(backend, policy):
 def test_ddps_first_backward_widens_a_piece_at_a_time(backend):
     results, sizes, all_reduce = [], [], torch.distributed.all_reduce
 
-    def recording(sent, **options):
+    def recording(sent, *args, **options):
         sizes.append(sent.numel())
-        return all_reduce(sent, **options)
+        return all_reduce(sent, *args, **options)
 
     for piece in (reduction.PIECE, 100):
         model, optimizer = wrapped("bf16_sr", backend)

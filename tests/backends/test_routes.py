@@ -105,22 +105,6 @@ def test_a_ddp_around_the_model_is_refused(backend):
             DistributedDataParallel(nn.Sequential(model))(batch())
 
 
-@on_ranks(scale=[None, 64.0], max_norm=[0.01, 1.0])
-def test_torchs_clip_is_right_or_warns_in_the_first_step(backend, scale, max_norm):
-    model, optimizer = wrapped_sgd(Coder(), "fp32", backend, loss_scale=scale, clip=NO_CLIP)
-    optimizer.backward(model(batch()).sum())
-    nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        got = pw.full_grads(model)
-    assert ["precisionwrap.clip_grad_norm_" in str(w.message) for w in caught] == (
-        [True] if scale or backend == "fsdp1" else []
-    )
-    if not caught:
-        whole = plain_gradients(lambda model, x: model(x).sum().backward())
-        norm = nn.utils.get_total_norm(list(whole.values()))
-        assert distance(got, {name: grad * min(1, max_norm / norm) for name, grad in whole.items()}) < 1e-5
-
-
 @on_ranks()
 def test_an_optimizer_stepped_from_gradient_hooks(backend):
     model = pw.wrap_model(Dot([1.0]), "fp32", backend)
@@ -172,8 +156,8 @@ def test_a_penalty_on_the_weights(backend):
             model.zero_grad()
             model(batch()).square().mean().backward()
             for param in model.parameters():
-                if param.grad is not None:
-                    param.grad = param.grad + 2 * 0.1 * param.detach()
+                penalty = 2 * 0.1 * param.detach()
+                param.grad = penalty if param.grad is None else param.grad + penalty
         else:
             in_the_loss(model, batch())
         assert distance(pw.full_grads(model), expected) < 1e-6

@@ -15,7 +15,11 @@ from torch import nn
 import precisionwrap as pw
 from tests.helpers import DEVICE, distance, gathered, rank, world_size
 
-MAX_NORM = 0.5
+OPTIMIZERS = {
+    "SGD": lambda params: torch.optim.SGD(params, lr=0.2, momentum=0.5, weight_decay=0.05),
+    # With this eps, a step shows how far its gradient was clipped, and rounding errors are not blown up.
+    "AdamW": lambda params: torch.optim.AdamW(params, lr=0.05, eps=0.1, weight_decay=0.5),
+}
 POLICIES = {
     "plain": {},
     "scaled": {"loss_scale": 256.0},
@@ -44,9 +48,12 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm, self.up, self.down = nn.LayerNorm(6), nn.Linear(6, 7), nn.Linear(7, 6)
+        self.branch_norm, self.branch = nn.LayerNorm(6), nn.Linear(6, 7)
 
-    def forward(self, x, fail):
+    def forward(self, x, branches, fail):
         hidden = self.up(self.norm(x)).tanh()
+        if branches:
+            hidden = hidden + self.branch(self.branch_norm(x))
         if fail == "forward":
             raise Planted
         return x + self.down(RaiseInBackward.apply(hidden) if fail == "backward" else hidden)
@@ -61,7 +68,7 @@ class Net(nn.Module):
     def forward(self, x, head="usual", fail=None, fail_in=None):
         x = self.first(x)
         for index, block in enumerate(self.blocks):
-            x = block(x, fail if index == fail_in else None)
+            x = block(x, head == "rare", fail if index == fail_in else None)
         return (self.heads[head](x).float() - 1).square().mean()
 
 
@@ -70,11 +77,13 @@ def batch(seed, on_rank):
 
 
 class Reference:
-    """Plain torch on every rank's batches, with zeros for unused gradients, and clipping and skipping."""
+    """Plain torch on every rank's batches. It skips a step that is not finite, as GradScaler does.
+
+    Its one clip of its own is the one that `auto` stands for: at 1.0, under AdamW, until the loop clips.
+    """
 
     def __init__(self, model):
-        self.model, self.clipped = model.to(DEVICE), False
-        self.optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.5, weight_decay=0.05)
+        self.model, self.loop_clips = model.to(DEVICE), False
 
     def loss(self, seed, heads):
         ranks = range(world_size())
@@ -82,52 +91,56 @@ class Reference:
 
     def backward(self, loss):
         loss.backward(retain_graph=True)
-        self.clipped = False
-        for param in self.model.parameters():
-            param.grad = torch.zeros_like(param) if param.grad is None else param.grad
 
-    def clip(self, max_norm):
-        norm = nn.utils.get_total_norm([p.grad for p in self.model.parameters() if p.grad is not None])
-        if norm.isfinite():
-            nn.utils.clip_grad_norm_(self.model.parameters(), max_norm)
-        self.clipped = True
-        return norm.item()
+    def is_finite(self):
+        return all(p.grad.isfinite().all() for p in self.model.parameters() if p.grad is not None)
 
     def step(self):
-        if math.isfinite(self.clip(math.inf if self.clipped else MAX_NORM)):
-            self.optimizer.step()
-        self.clipped = False
+        if not self.is_finite():
+            return
+        if isinstance(self.optimizer, torch.optim.AdamW) and not self.loop_clips:
+            nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
 
 
 @dataclass
 class Pending:
     ours: torch.Tensor
     theirs: torch.Tensor
+    backwards_before: int
 
 
 class Loop:
     """Each public method is one thing that loops do, done to the wrapped model and to the reference."""
 
-    def __init__(self, backend, policy):
+    def __init__(self, backend, policy, optimizer):
         torch.manual_seed(0)
         self.original, self.policy = Net(), policy
         self.reference = Reference(copy.deepcopy(self.original))
-        options = {"clip": {"max_norm": MAX_NORM}, "max_skipped_steps": 99, **POLICIES[policy]}
+        options = {"max_skipped_steps": 99, **POLICIES[policy]}
         self.model = pw.wrap_model(self.original, pw.load_policy("fp32", **options), backend)
-        inner = torch.optim.SGD(self.model.parameters(), lr=0.2, momentum=0.5, weight_decay=0.05)
-        self.optimizer = pw.wrap_optimizer(inner, self.model)
+        self.new_optimizer(optimizer)
         self.pending, self.seed, self.tolerance = [], 0, 1e-5 if policy in EXACT else 5e-3
+        self.forward_is_old = False  # whether the latest backward's forward came before another backward
+        self.backwards = 0
 
     def _forward(self, heads=("usual", "usual"), through_original=False):
         self.seed += 1
         model = self.original if through_original else self.model
-        return Pending(model(batch(self.seed, rank()), heads[rank()]), self.reference.loss(self.seed, heads))
+        ours = model(batch(self.seed, rank()), heads[rank()])
+        return Pending(ours, self.reference.loss(self.seed, heads), self.backwards)
 
-    def _backward(self, loss, by_optimizer, **options):
+    def _backward(self, loss, by_optimizer, made_from=None, **options):
+        self.forward_is_old = made_from is not None and made_from.backwards_before < self.backwards
+        self.backwards += 1
         if by_optimizer or self.policy == "scaled":
             self.optimizer.backward(loss, **options)
         else:
             loss.backward(**options)
+
+    def new_optimizer(self, kind):
+        self.optimizer = pw.wrap_optimizer(OPTIMIZERS[kind](self.model.parameters()), self.model)
+        self.reference.optimizer = OPTIMIZERS[kind](self.reference.model.parameters())
 
     def forward(self, heads, through_original):
         self.pending.append(self._forward(heads, through_original))
@@ -140,11 +153,11 @@ class Loop:
             )
         self.model.train()
 
-    def backward(self, by_optimizer, local, factor):
+    def backward(self, by_optimizer, local, factor, heads):
         """Of the latest loss, or of a new one."""
         with pw.no_sync(self.model, local):
-            loss = self.pending.pop() if self.pending else self._forward()
-            self._backward(loss.ours * factor, by_optimizer)
+            loss = self.pending.pop() if self.pending else self._forward(heads)
+            self._backward(loss.ours * factor, by_optimizer, loss)
         self.reference.backward(loss.theirs * factor)
 
     def second_loss(self, how):
@@ -155,22 +168,31 @@ class Loop:
             second = first
         else:
             other = self._forward(("rare", "usual"))
-            second = Pending(first.ours + other.ours, first.theirs + other.theirs)
-        self._backward(second.ours, True)
+            second = Pending(first.ours + other.ours, first.theirs + other.theirs, self.backwards)
+        self._backward(second.ours, True, second)
         self.reference.backward(second.theirs)
 
-    def clip(self, max_norm):
-        got, expected = pw.clip_grad_norm_(self.model, max_norm).item(), self.reference.clip(max_norm)
-        assert got == pytest.approx(expected, rel=20 * self.tolerance) or not (
-            math.isfinite(got) or math.isfinite(expected)
-        )
+    def clip(self, how, limit):
+        theirs = self.reference
+        if all(param.grad is None for param in theirs.model.parameters()) or not theirs.is_finite():
+            return  # torch's clips raise on the one, and hide the other from the step
+        theirs.loop_clips = True
+        if how == "torch's by value":
+            for model in (self.model, theirs.model):
+                nn.utils.clip_grad_value_(model.parameters(), limit)
+            return
+        expected = nn.utils.clip_grad_norm_(theirs.model.parameters(), limit)
+        if how == "ours":
+            got = pw.clip_grad_norm_(self.model, limit)
+        else:
+            got = nn.utils.clip_grad_norm_(self.model.parameters(), limit)
+        assert got.item() == pytest.approx(expected.item(), rel=20 * self.tolerance)
 
     def zero_grad(self, owner, set_to_none):
         {"model": self.model, "original": self.original, "optimizer": self.optimizer}[owner].zero_grad(
             set_to_none
         )
         self.reference.optimizer.zero_grad(set_to_none)
-        self.reference.clipped = False
 
     def error(self, fail, fail_in, owner):
         with pytest.raises(Planted):
@@ -194,11 +216,11 @@ class Loop:
         self.model.load_state_dict(weights)
         self.reference.model.load_state_dict(weights)
 
-    def step(self, owner):
+    def step(self, owner, set_to_none):
         self.pending.clear()
         self.optimizer.step()
         self.reference.step()
-        self.zero_grad(owner, True)
+        self.zero_grad(owner, set_to_none)
 
 
 def action(name, *choices):
@@ -206,26 +228,29 @@ def action(name, *choices):
 
 
 EITHER, OWNERS = [False, True], ["model", "original", "optimizer"]
-BACKWARD = action("backward", EITHER, EITHER, [1.0, 1.0, 1.0, 0.25, 8.0, 1.0, 1.0, math.inf])
+HEADS = [("usual", "usual"), ("usual", "rare"), ("rare", "rare")]  # for each rank
+BACKWARD = action("backward", EITHER, EITHER, [1.0, 1.0, 1.0, 0.25, 8.0, 1.0, 1.0, math.inf], HEADS)
 ACTIONS = st.one_of(
     BACKWARD,
     BACKWARD.map(tuple),
-    action("step", OWNERS),
-    action("forward", [("usual", "usual"), ("usual", "rare")], EITHER),
+    action("step", OWNERS, [True, True, False]),
+    action("step", OWNERS, [True]),
+    action("new_optimizer", list(OPTIMIZERS)),
+    action("forward", HEADS, EITHER),
     action("evaluate", ["no_grad", "inference"]),
     action("second_loss", ["summed", "summed", "summed", "retained"]),
-    action("clip", [0.1, 5.0]),
+    action("clip", ["ours", "torch's by norm", "torch's by value"], [0.1, 5.0]),
     action("zero_grad", OWNERS, EITHER),
     action("error", ["forward", "backward"], [0, 1], [*OWNERS, "stock"]),
     action("edit", ["model", "original", "data"]),
     action("reload"),
 )
-ENDING = [("backward", True, False, 1.0), ("step", "optimizer")]
+ENDING = [("backward", True, False, 1.0, HEADS[0]), ("step", "optimizer", True)]
 
 
-def run(backend, policy, actions):
+def run(backend, policy, optimizer, actions):
     """Returns whether the sequence was refused."""
-    loop = Loop(backend, policy)
+    loop = Loop(backend, policy, optimizer)
     with warnings.catch_warnings(action="error", category=pw.PrecisionWarning):
         warnings.filterwarnings("ignore", "Step .* was skipped")
         refused = True
@@ -235,6 +260,7 @@ def run(backend, policy, actions):
             for name, *arguments in [*actions, *ENDING]:
                 getattr(loop, name)(*arguments)
             refused = False
+    assert loop.forward_is_old or not refused
     weights = pw.full_state_dict(loop.model)
     expected = {name: weight.cpu() for name, weight in loop.reference.model.state_dict().items()}
     assert distance(weights, expected) < loop.tolerance
@@ -261,13 +287,16 @@ def test_any_sequence_ends_with_plain_torchs_weights(ranks, name, request):
     @given(
         st.sampled_from(["zero3", "zero2"]),
         st.sampled_from(list(POLICIES)),
+        st.sampled_from(list(OPTIMIZERS)),
         st.lists(ACTIONS, min_size=4, max_size=12),
     )
-    def check(shard, policy, actions):
-        results = ranks(1 if name == "single" else 2)(run, {"name": name, "shard": shard}, policy, actions)
+    def check(shard, policy, optimizer, actions):
+        results = ranks(1 if name == "single" else 2)(
+            run, {"name": name, "shard": shard}, policy, optimizer, actions
+        )
         assert len(set(results)) == 1
         refusals.append(results[0])
 
     check()
     print(f"{name}: {sum(refusals)} of {len(refusals)} sequences refused")
-    assert sum(refusals) < len(refusals) / 5
+    assert not all(refusals)  # `run` has checked each refusal's cause

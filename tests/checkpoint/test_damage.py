@@ -73,7 +73,7 @@ DAMAGE = {
     ".metadata is corrupted": lambda path: flip(part(path, ".metadata")),
     "manifest.json is corrupted": lambda path: replace(path / "manifest.json", "bfloat16", "float16"),
     "is not a checkpoint": lambda path: (path / "manifest.json").unlink(),
-    "format 3, which is newer": lambda path: replace(path / "manifest.json", '"format": 2', '"format": 3'),
+    "format 4, which is newer": lambda path: replace(path / "manifest.json", '"format": 3', '"format": 4'),
     "refers to posix.getpid": lambda path: plant(path, ".metadata", pickle.dumps(Payload())),
     "only by running code": lambda path: plant(path, "state.pt", pickle.dumps(Payload(), protocol=2)),
 }

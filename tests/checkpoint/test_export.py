@@ -1,4 +1,3 @@
-import warnings
 from unittest import mock
 
 import peft
@@ -11,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import precisionwrap as pw
 from precisionwrap.checkpoint import export, layout
 from precisionwrap.checkpoint.export import export_checkpoint
-from precisionwrap.errors import CheckpointError, PrecisionWarning
-from tests.helpers import DEVICE, NO_CLIP, Dot, assert_identical, on_ranks, rank, step, wrapped_sgd
+from precisionwrap.errors import CheckpointError
+from tests.helpers import DEVICE, Dot, assert_identical, on_ranks, rank
 from tests.zoo import LLAMA, MODELS, llama, train, wrapped_adamw
 
 
@@ -61,7 +60,8 @@ def test_a_plain_tied_model_loads_strictly(backend, tmp_path):
 
 @on_ranks("single", "fsdp1", dtype=[None, "fp32", "bf16"])
 def test_a_checkpoint_exports_what_the_model_does(backend, dtype, tmp_path):
-    model, optimizer = wrapped_adamw(LLAMA, "bf16_master24", backend)
+    model = pw.wrap_model(LLAMA.build().bfloat16(), "bf16_master24", backend)
+    optimizer = pw.wrap_optimizer(torch.optim.AdamW(model.parameters()), model)
     train(LLAMA, model, optimizer, [0])
     pw.export(model, tmp_path / "live", dtype)
     pw.save_checkpoint(tmp_path / "saved", model, optimizer)
@@ -76,30 +76,9 @@ def test_a_checkpoint_exports_what_the_model_does(backend, dtype, tmp_path):
 
 
 @on_ranks("single", "fsdp2")
-def test_it_warns_when_the_dtype_rounds_the_work_away(backend, tmp_path):
-    def trained(lr, **overrides):
-        model, optimizer = wrapped_sgd(
-            Dot([1.5] * 999).bfloat16(), "fp32_master", backend, lr, clip=NO_CLIP, **overrides
-        )
-        step(model, optimizer, torch.ones(999, device=DEVICE))
-        return model
-
-    stalled = trained(1e-4, dither=False)
-    pw.save_checkpoint(tmp_path / "saved", stalled)
-    resumed = trained(0.3, dither=False)
-    pw.load_checkpoint(tmp_path / "saved", resumed)
-    for attempt in (
-        lambda: pw.export(stalled, tmp_path / "out", "bf16"),
-        lambda: pw.export(resumed, tmp_path / "out", "bf16"),
-        lambda: export_checkpoint(tmp_path / "saved", tmp_path / str(rank()), "bf16"),
-    ):
-        with pytest.warns(PrecisionWarning, match="rounds 100% of the fine-tune away"):
-            attempt()
-    with warnings.catch_warnings(action="error"):
-        for model, dtype in [(stalled, None), (trained(0.1, dither=False), "bf16"), (trained(1e-4), "bf16")]:
-            pw.export(model, tmp_path / "out", dtype)
+def test_a_weight_that_would_overflow_float16_is_refused(backend, tmp_path):
     with pytest.raises(CheckpointError, match="w would overflow float16"):
-        pw.export(trained(1e6), tmp_path / "out", "fp16")
+        pw.export(pw.wrap_model(Dot([1.0, 1e6]), "fp32_master", backend), tmp_path / "out", "fp16")
 
 
 class LargestTensor(TorchDispatchMode):

@@ -156,12 +156,11 @@ def torchs_average(planted: bool) -> nn.Module:
 def diffusers_average(planted: bool) -> nn.Module:
     from diffusers.training_utils import EMAModel
 
-    model = pw.wrap_model(Net().bfloat16(), "bf16_sr", "single")
+    model = Net()
     average = EMAModel(model.parameters())
-    if not planted:
-        average.to(dtype=torch.float32)
-    optimizer = pw.wrap_optimizer(adamw(model), model)
-    return train(model, optimizer, before_forward=lambda step: average.step(model.parameters()))
+    if planted:
+        average.to(dtype=BF16)
+    return train(model, adamw(model), before_forward=lambda step: average.step(model.parameters()))
 
 
 def averaged(update: Callable[[Tensor, Tensor], Tensor], lr: float = 1e-3) -> nn.Module:

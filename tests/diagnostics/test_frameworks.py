@@ -33,9 +33,6 @@ def hugging_face_trainer(folder: Path, dtype: torch.dtype, fix: tuple[str, ...] 
         report_to="none",
     )
     model = BertForSequenceClassification(config).to(dtype)
-    model.classifier.register_forward_hook(
-        lambda module, args, logits: logits.float()
-    )  # as language models do
     try:
         trainer = Trainer(model, arguments, train_dataset=rows)
         exec("\n".join(fix), {"trainer": trainer})

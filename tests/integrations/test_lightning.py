@@ -37,6 +37,7 @@ CLIPPING = {
     "by norm": {"gradient_clip_val": 0.3},
     "by value": {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"},
     "off": {"gradient_clip_val": 0},
+    "never asked for": {},
 }
 
 
@@ -106,6 +107,22 @@ def test_a_step_gets_fp32_outputs_and_limits_that_disagree_are_refused(tmp_path)
         pw.PolicyError, match="gradient_clip_val is 0.3, but the policy's clip.max_norm is 2.0"
     ):
         fit("Regressor", tmp_path, pw.Policy(clip={"max_norm": 2.0}), gradient_clip_val=0.3)
+
+
+@on_ranks("single")
+def test_an_average_of_16_bit_weights_is_held_in_fp32_through_validations(tmp_path):
+    from lightning.pytorch.callbacks import WeightAveraging
+    from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+    averages = []
+    for batches in (0, 1):
+        trainer = helpers().trainer(tmp_path, "bf16_sr", val_check_interval=1, limit_val_batches=batches)
+        trainer.callbacks.append(callback := WeightAveraging(multi_avg_fn=get_ema_multi_avg_fn(0.999)))
+        trainer.fit(helpers().Regressor().bfloat16(), helpers().loader(0), helpers().loader(1))
+        averages.append(callback._average_model.module.state_dict())
+    assert_identical(*averages)
+    weight = averages[0]["net.last.weight"]
+    assert weight.dtype == torch.float32 and (weight != weight.bfloat16()).all()
 
 
 @on_ranks("fsdp1", "fsdp2")

@@ -234,7 +234,14 @@ def test_only_rank_0_needs_the_weights(backend, tmp_path):
 
 @on_ranks(
     "single",
-    limits=[(1.0, 0.25, 0.25), (0.25, 1.0, 0.25), (0.0, 1.0, None), (1.0, None, None), (0.25, 0.25, 0.25)],
+    limits=[
+        (1.0, 0.25, 0.25),
+        (0.25, "auto", 0.25),
+        (0.0, "auto", None),
+        (1.0, "auto", 1.0),
+        (1.0, None, None),
+        (0.25, 0.25, 0.25),
+    ],
 )
 def test_the_limit_that_was_changed_holds(limits, tmp_path):
     theirs, ours, expected = limits
@@ -308,6 +315,20 @@ def test_what_cannot_be_honoured_is_refused(backend, tmp_path):
 
 
 @on_ranks(*GROUPS)
+def test_a_reference_model_starts_with_the_values_that_the_trained_one_sees(backend, tmp_path):
+    ids = torch.arange(3, 11)[None]
+    for policy, dtype in [
+        ("bf16_sr", torch.float32),
+        ("bf16_master24", torch.float32),
+        ("bf16_autocast", torch.bfloat16),
+    ]:
+        trainer = helpers().build("dpo", tmp_path, net=helpers().model(dtype))
+        pw.wrap_trainer(trainer, policy, backends(backend)[-1]).evaluate()
+        with torch.no_grad():
+            assert torch.equal(trainer.model(ids).logits, trainer.ref_model(ids).logits), policy
+
+
+@on_ranks(*GROUPS)
 def test_updates_in_backward_give_the_same_run(backend, tmp_path):
     is_renamed = hasattr(hf.TrainingArguments, "activation_checkpointing")
     options = {"max_grad_norm": 1.0, f"{'activation' if is_renamed else 'gradient'}_checkpointing": True}
@@ -318,7 +339,12 @@ def test_updates_in_backward_give_the_same_run(backend, tmp_path):
         )
         assert history == pytest.approx(expected, rel=1e-6)
         assert_identical(pw.full_state_dict(early.model), pw.full_state_dict(late.model))
-    with pytest.raises(pw.PolicyError, match="Remove max_grad_norm"):
+    if backend == "single":
+        with pytest.warns(pw.PrecisionWarning, match="clip.max_growth stands in"):
+            pw.wrap_trainer(helpers().build("plain", tmp_path, max_grad_norm=1.0), "bf16_lean")
+    with pytest.raises(pw.PolicyError, match="max_grad_norm is 0.25, but the policy's clip.max_norm is 1.0"):
+        run("plain", tmp_path, pw.Policy(clip={"max_norm": 1.0}), each, max_grad_norm=0.25)
+    with pytest.raises(pw.PolicyError, match="Set max_grad_norm=0"):
         run("plain", tmp_path, "bf16_lean", each, max_grad_norm=0.5)
     with pytest.raises(pw.PolicyError, match="cannot honour reproducible"):
         run("plain", tmp_path, pw.Policy(reproducible=True), each)

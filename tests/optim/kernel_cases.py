@@ -42,7 +42,7 @@ def scalars_of(kernel, row):
     if kernel is kernels.sgd:
         return kernels.SgdScalars(0.7, 0.01 * (row % 2), 1e-3 * row, 0.9, 0.8, 1.0, 0.9)
     return kernels.AdamScalars(
-        0.7, 0.01 * (row % 2), 1e-5, 1e-3 * row, 0.1, 0.999, 0.001, 3.0, 1e-8, 9.0, 1 / 9, 0.3
+        0.7, 4.0, 0.5, 0.01 * (row % 2), 1e-5, 1e-3 * row, 0.1, 0.999, 0.001, 3.0, 1e-8, 8.0, 9.0, 1 / 9, 0.3
     )
 
 
@@ -69,7 +69,7 @@ def assert_updates_as_eager(builder, mix, device, shapes=SHAPES, gated=False):
             [t if t is None else t[before : before + count] for t in ts] for ts in (got, expected)
         )
         job = fusion.Job(scalars_of(kernel, row), noise.key(0, row, "w", noise.BLOCK - count - row), mine)
-        gate = torch.tensor(0.3 * row if row % 3 else torch.nan) if gated else None
+        gate = torch.tensor([0.3 * row if row % 3 else torch.nan, 2.0**row]) if gated else None
         fusion.update_eagerly(kernel, unbiased, job._replace(tensors=theirs, gate=gate))
         if gated:
             assert torch.equal(mine[0].cpu(), theirs[0]) == (not row % 3) or count < 100

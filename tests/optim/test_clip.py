@@ -58,7 +58,8 @@ def test_a_long_gradient_neither_overflows_nor_drifts(backend, size, widest):
 
 @on_ranks(how=["step", "fused", "by_hand", "measured_first"])
 def test_unscaling_comes_before_clipping_and_both_happen_once(backend, how):
-    model = pw.wrap_model(Dot([0.0, 0.0]), pw.load_policy("fp16_master", loss_scale={"init": 1024}), backend)
+    policy = pw.load_policy("fp16_master", loss_scale={"init": 1024}, clip={"max_norm": 1.0})
+    model = pw.wrap_model(Dot([0.0, 0.0]), policy, backend)
     optimizer = pw.wrap_optimizer(torch.optim.SGD(model.parameters(), lr=1, fused=how == "fused"), model)
     optimizer.backward(model(tensor([3, 4])))
     assert pw.full_grads(model)["w"].tolist() == [3, 4]
@@ -99,7 +100,7 @@ def test_one_ranks_overflow_skips_the_step_on_all(backend, bad, culprit, norm_ty
     before = snapshot()
     optimizer.backward(SMALL.loss(model, rank()))
     if rank() == culprit:
-        next(s.grad for s in shards if s.grad is not None)[0] = bad
+        next(s.grad for s in shards if s.grad is not None and len(s.grad))[0] = bad
     optimizer.step()
     optimizer.zero_grad()
     assert optimizer.last_step.skipped

@@ -240,7 +240,7 @@ def test_what_would_come_too_late_is_refused(backend, tmp_path):
     refused = {
         "no_sync": lambda: optimizer.backward(torch.ones((), requires_grad=True)),
         "max_growth": lambda: pw.clip_grad_norm_(model, 1.0),
-        "torch's clip_grad_norm_": lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
+        "Clipping came": lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
         "step.. first": optimizer.zero_grad,
         "zero_grad": model.zero_grad,
         "Save after": lambda: pw.save_checkpoint(tmp_path, model, optimizer),
@@ -315,7 +315,7 @@ def test_a_weight_that_is_needed_again_is_right_or_an_error(backend):
     assert_as_without(backend, model=lambda: Borrower(attached))
     with pytest.raises(pw.PolicyError, match="use_reentrant=False"):
         train(*wrapped("bf16_lean", backend, Borrower(unsaved, reentrant=True)))
-    with pytest.raises(RuntimeError, match="update_in_backward changes"):
+    with pytest.raises(pw.PolicyError, match="update_in_backward changes"):
         train(*wrapped("bf16_lean", backend, Borrower(lambda x, weight: attached(x, weight.detach()))))
 
 

@@ -246,6 +246,7 @@ def test_bad_arguments_are_named(tmp_path):
             call()
     gc.collect()
     ema = pw.Ema(model)
+    ema.update()
     with pytest.warns(pw.PrecisionWarning, match="still averages the weights from before"):
         pw.load_checkpoint(tmp_path / "with", model)
     del ema

@@ -81,7 +81,7 @@ def test_schedulers_drive_it(policy, on_inner):
 
 @on_ranks()
 def test_lists_share_one_norm_over_exactly_the_parameters_held(backend):
-    policy = pw.load_policy("fp16_master", loss_scale={"init": 64})
+    policy = pw.load_policy("fp16_master", loss_scale={"init": 64}, clip={"max_norm": 1.0})
     a, b, idle = (pw.wrap_model(Dot([0.0, 0.0]), policy, backend) for _ in range(3))
     optimizer = pw.wrap_optimizer([optim.SGD(a.parameters(), 1), optim.SGD(b.parameters(), 2)], [a, b, idle])
     optimizer.backward(a(tensor([3, 0])) + b(tensor([0, 4])) + idle(tensor([9, 9])))

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from precisionwrap.numerics import noise, rounding
+from precisionwrap.optim.int8_moments import steady_span
 from tests.helpers import DEVICE
 
 BF16 = torch.finfo(torch.bfloat16)
@@ -58,15 +59,19 @@ def test_every_finite_bf16_survives(amount):
 @pytest.mark.parametrize("amount", [0, 0x8000, 0xFFFF])
 def test_dither_stays_inside_every_cell(dtype, amount):
     values = EVERY_BF16.view(dtype)[~EVERY_BF16.view(dtype).isnan()]
-    dithered = rounding.dither(values, torch.full_like(values, amount, dtype=torch.int32))
+    amounts = torch.full_like(values, amount, dtype=torch.int32)
+    dithered = rounding.dither(values.float(), dtype, dtype, amounts)
     assert torch.equal(dithered.to(dtype), values) and not dithered[values == 0].any()
     if dtype == torch.bfloat16:
-        assert torch.equal(rounding.split_master24(dithered)[0], values)
+        assert torch.equal(rounding.split_master24(dithered, amounts)[0], values)
+    else:  # under bf16 compute, a value stays in both of its cells
+        dithered = rounding.dither(values.float(), dtype, torch.bfloat16, amounts)
+        assert torch.equal(dithered.to(dtype), values) and torch.equal(dithered.bfloat16(), values.bfloat16())
 
 
 @given(st.floats(1e-8, 100), st.floats(-6, 6))
 def test_8_bit_moments_are_unbiased(root, ratio):
-    span = torch.tensor(rounding.ratio_bound(0.9, 0.999), device=DEVICE)
+    span = torch.tensor(steady_span(0.9, 0.999), device=DEVICE)
     shuffled = (EVERY_NOISE * 40503) & 0xFFFF
     codes = rounding.to_int8_moments(filled(root * ratio), filled(root**2), span, shuffled, EVERY_NOISE)
     assert all(code.min() >= -128 and code.max() <= 127 for code in codes)

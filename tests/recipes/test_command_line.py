@@ -21,8 +21,8 @@ from tests.recipes.runs import ROOT, run
 @pytest.mark.parametrize(
     ("arguments", "param_dtype", "max_norm"),
     [
-        ("", "float32", 1.0),
-        ("+policy=bf16_pure", "bfloat16", 1.0),
+        ("", "float32", "auto"),
+        ("+policy=bf16_pure", "bfloat16", "auto"),
         ("policy=bf16_pure policy.clip.max_norm=0.5", "bfloat16", 0.5),
     ],
 )

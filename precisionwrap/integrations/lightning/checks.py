@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import torch
 from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging, WeightAveraging
 
 from precisionwrap.backends import backend_class
 from precisionwrap.base.world import World
-from precisionwrap.errors import PolicyError, warn
+from precisionwrap.errors import PolicyError
 from precisionwrap.integrations import handover
 from precisionwrap.policy import BackendConfig, Policy
-from precisionwrap.policy.fields import dtype_name
 
 
 def check_policy(policy: Policy) -> None:
@@ -22,7 +20,18 @@ def check_policy(policy: Policy) -> None:
         )
 
 
-def check_callbacks(trainer: Any, policy: Policy, backend: BackendConfig) -> None:
+def check_clipping(trainer: Any, policy: Policy) -> None:
+    """Lightning's clipping holds where it is set, so a limit of the policy's own must agree with it."""
+    theirs, ours = trainer.gradient_clip_val, policy.clip.max_norm
+    by_norm = trainer.gradient_clip_algorithm in (None, "norm")
+    if theirs is not None and ours not in (None, "auto") and not (by_norm and ours == theirs):
+        raise PolicyError(
+            f"gradient_clip_val is {theirs}, but the policy's clip.max_norm is {ours}. "
+            "Set only one of them: with `max_norm: auto`, Lightning's holds."
+        )
+
+
+def check_callbacks(trainer: Any, backend: BackendConfig) -> None:
     for callback in trainer.callbacks:
         name = type(callback).__name__
         if isinstance(callback, BaseFinetuning):
@@ -30,16 +39,11 @@ def check_callbacks(trainer: Any, policy: Policy, backend: BackendConfig) -> Non
                 f"{name} unfreezes weights during training, but how a weight is stored and reduced is fixed at "
                 "the start. Train each stage with a module and a Trainer of its own."
             )
-        if not isinstance(callback, WeightAveraging | StochasticWeightAveraging):
-            continue
-        if backend_class(backend.name).is_sharded:
+        is_average = isinstance(callback, WeightAveraging | StochasticWeightAveraging)
+        if is_average and backend_class(backend.name).is_sharded:
             raise PolicyError(
-                f'{name} needs whole weights, but {backend.name} holds shards. Pass backend="ddp".'
-            )
-        if policy.param_dtype != torch.float32:
-            warn(
-                f"{name} may hold its average in {dtype_name(policy.param_dtype)}, where small steps are lost. "
-                "Use fp32_master with it."
+                f'{name} needs whole weights, but {backend.name} holds shards. Pass backend="ddp", or use '
+                "precisionwrap.Ema, which is sharded as the weights are."
             )
 
 

@@ -17,11 +17,11 @@ from precisionwrap.base import torch_private
 from precisionwrap.base.world import connect
 from precisionwrap.errors import PolicyError
 from precisionwrap.integrations import handover
-from precisionwrap.integrations.lightning import checkpoints, checks
+from precisionwrap.integrations.lightning import averaging, checkpoints, checks
 from precisionwrap.integrations.lightning.parts import Parts, StepOutputs, wrap_parts
 from precisionwrap.optim.clip import clip_by_norm, clip_by_value
 from precisionwrap.optim.optimizer import WrappedOptimizer, wrap_optimizer
-from precisionwrap.policy import BackendConfig, Clip, Policy
+from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.wrap import no_sync
@@ -84,9 +84,10 @@ class PolicyStrategy(DDPStrategy):
         if self.world_size == 1:  # that sampler would shuffle data which the loader does not
             trainer._accelerator_connector.use_distributed_sampler = False
         fitting = trainer.state.fn == TrainerFn.FITTING
-        policy = _agree_on_clipping(self._policy, trainer)
+        policy = self._policy
+        checks.check_clipping(trainer, policy)
         if fitting:
-            checks.check_callbacks(trainer, policy, load_backend(self._backend, self.world_size))
+            checks.check_callbacks(trainer, load_backend(self._backend, self.world_size))
         if self._wrapping is None and self._layer_sync:
             self._layer_sync.apply(self.lightning_module)
         if fitting:
@@ -94,7 +95,7 @@ class PolicyStrategy(DDPStrategy):
         if self._wrapping is None:
             self._wrap(policy, self.optimizers if fitting else [])
         else:
-            self._check_rewrap(policy, fitting)
+            self._check_rewrap(policy)
         if fitting:
             models = list(self._parts.values())
             self.optimizers = [wrap_optimizer(optimizer, models) for optimizer in self.optimizers]
@@ -106,24 +107,18 @@ class PolicyStrategy(DDPStrategy):
             world, self.root_device, self.world_size, "Set devices and num_nodes to match."
         )
         backend = load_backend(self._backend, world.size)
-        handover.restore_narrow_weights(module, policy, world)
         with handover.following_parameters(module, optimizers):
             parts = wrap_parts(module, policy, backend)
         dtype = policy.output_dtype if module.automatic_optimization else None
         outputs = None if dtype is None else StepOutputs(module, dtype)
         module._precisionwrap_parts = _Wrapping(parts, outputs, (policy, backend))
 
-    def _check_rewrap(self, policy: Policy, fitting: bool) -> None:
+    def _check_rewrap(self, policy: Policy) -> None:
         assert self._wrapping is not None
-        before, backend = self._wrapping.settings
-        same = policy if fitting else handover.with_max_norm(policy, before.clip.max_norm)
-        if (same, load_backend(self._backend, self.world_size)) != (before, backend):
+        if (policy, load_backend(self._backend, self.world_size)) != self._wrapping.settings:
             raise PolicyError(
-                "The module is under another policy, clipping or backend already. Build it again, or load it "
-                "from a checkpoint."
+                "The module is under another policy or backend already. Build it again, or load it from a checkpoint."
             )
-        if fitting:
-            handover.warn_of_flat_parameters(self._runtimes[0], "configure_optimizers")
 
     def model_to_device(self) -> None:
         """Wrapping has moved the weights. This moves the rest, such as metrics."""
@@ -144,6 +139,7 @@ class PolicyStrategy(DDPStrategy):
     # Training
 
     def on_train_start(self) -> None:
+        averaging.keep_in_fp32(self.lightning_module.trainer.callbacks, self._policy)
         self._require_equal_batches("training", self.lightning_module.trainer.num_training_batches)
 
     def on_validation_start(self) -> None:
@@ -210,19 +206,6 @@ class PolicyStrategy(DDPStrategy):
             return
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
             handover.load_unwrapped_state(optimizer, state, self._runtimes[0])
-
-
-def _agree_on_clipping(policy: Policy, trainer: Any) -> Policy:
-    """Lightning's clipping holds where it is set, unless the policy has a limit of its own choosing."""
-    theirs, ours = trainer.gradient_clip_val, policy.clip.max_norm
-    if theirs is None:
-        return policy
-    by_norm = trainer.gradient_clip_algorithm in (None, "norm")
-    if ours not in (None, Clip().max_norm) and not (by_norm and ours == theirs):
-        raise PolicyError(
-            f"gradient_clip_val is {theirs}, but the policy's clip.max_norm is {ours}. Set only one of them."
-        )
-    return handover.with_max_norm(policy, theirs if by_norm and theirs > 0 else None)
 
 
 class _PolicyPrecision(Precision):
