@@ -10,7 +10,7 @@ from precisionwrap.base import modules
 from precisionwrap.errors import some
 from precisionwrap.optim.clip import why_auto_adds_no_clip
 from precisionwrap.optim.ema import averages_of
-from precisionwrap.optim.footprint import Footprint, Size
+from precisionwrap.optim.footprint import Footprint, Size, amount
 from precisionwrap.plan import float8
 from precisionwrap.plan.plan import TensorPlan, make_plan
 from precisionwrap.policy import DynamicScale, Policy
@@ -171,7 +171,7 @@ def _memory(footprint: Footprint, micro_batches: int | None) -> list[str]:
 
     def total(parts: dict[str, Size]) -> str:
         whole, per_rank = map(sum, zip(Size(0, 0), *parts.values(), strict=True))
-        return f"{whole / count:.1f} bytes per parameter, {_amount(per_rank)} per rank"
+        return f"{whole / count:.1f} bytes per parameter, {amount(per_rank)} per rank"
 
     parts = footprint.state(micro_batches or 1)
     *first, last = [f"{name} ({size.whole / count:.1f})" for name, size in parts.items()] or ["no weights"]
@@ -190,20 +190,16 @@ def _within_a_step(footprint: Footprint, accumulates: bool) -> list[str]:
     lines = []
     if footprint.frees_gradients(accumulates):
         lines.append(
-            f"gradients that wait for their update: up to {_amount(footprint.waiting_gradients())} more"
+            f"gradients that wait for their update: up to {amount(footprint.waiting_gradients())} more"
         )
     elif footprint.policy.update_in_backward:
         lines.append(f"update_in_backward frees no gradient: {footprint.why_gradients_stay(accumulates)}")
     if copies := footprint.compute_copies():
-        lines.append(f"copies of the weights for forward and backward: up to {_amount(copies)} more")
+        lines.append(f"copies of the weights for forward and backward: up to {amount(copies)} more")
     if footprint.backend.is_sharded:
         unit, size = footprint.largest_unit()
         lines.append(
-            f"largest gathered unit: {_amount(size)} ({unit.name or 'the root'}); "
-            f"all that is gathered at once: about {_amount(footprint.gathered_at_once())} more"
+            f"largest gathered unit: {amount(size)} ({unit.name or 'the root'}); "
+            f"all that is gathered at once: about {amount(footprint.gathered_at_once())} more"
         )
     return lines
-
-
-def _amount(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -18,6 +18,10 @@ class CheckpointError(PolicyError):
     """A checkpoint that cannot be written, or cannot be loaded into this model."""
 
 
+class StateDictError(CheckpointError, RuntimeError):
+    """A state dict that does not fit. It is also what scripts expect torch to raise for one."""
+
+
 class PrecisionWarning(UserWarning):
     """The run goes on, but loses precision or speed for the stated reason."""
 

@@ -1,32 +1,33 @@
 """`wrap_model`: the order of operations, the same for one process as for many."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from precisionwrap.auto import Chosen, choose_backend
 from precisionwrap.backends import backend_class, forbid_outer_ddp, has_float8, refuse_parallel
 from precisionwrap.backends.reduction import Reduction
 from precisionwrap.base.world import World, connect
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.libraries import torchao
-from precisionwrap.optim import stock_averages, torch_clip
+from precisionwrap.optim import state_dicts, stock_averages, torch_clip
 from precisionwrap.optim.guards import watch_stock_optimizers
 from precisionwrap.optim.norm import require_exact_norm
 from precisionwrap.plan import float8
 from precisionwrap.plan.plan import Plan, make_plan, start_like
 from precisionwrap.policy import BackendConfig, Policy, as_plain
 from precisionwrap.policy.fields import dtype_name
-from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
-from precisionwrap.runtime import registry
+from precisionwrap.policy.sources import BackendSource, PolicySource, load_policy, read_backend
+from precisionwrap.runtime import moves, registry
 from precisionwrap.runtime.casting import install_casts
 from precisionwrap.runtime.entry import check_methods, install_entries
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.files import find_stored
 from precisionwrap.shards.loader import Loader, Weights
-from precisionwrap.wrapped import WrappedModel, guard_original
+from precisionwrap.wrapped import WrappedModel
 
 
 def wrap_model(
@@ -62,13 +63,19 @@ def wrap(
     weights: Weights = None,
     methods: Iterable[str] = (),
     reference_of: Runtime | None = None,
+    framework_clips: bool = False,
 ) -> WrappedModel:
-    """`wrap_model`. A frozen model may be the `reference_of` a trained one, and is then rounded as that was."""
+    """`wrap_model`, with what the integrations add.
+
+    Args:
+        reference_of: A trained model, whose rounding this frozen one follows.
+        framework_clips: Under `clip.max_norm: auto`, leave clipping to the framework's own setting.
+    """
     world = connect(mesh)
 
     # Whatever can be refused is refused first: on every rank, and with the model untouched.
     with world.together():
-        policy, config = load_policy(policy), load_backend(backend, world.size)
+        policy, config = load_policy(policy), read_backend(backend, world.size)
         _refuse_wrapped(model)
         methods = check_methods(model, methods)
         _require_float8_hardware(policy, world.device)
@@ -79,6 +86,7 @@ def wrap(
         in_files = {name: entry.dtype for name, entry in stored.items()}
         plan = make_plan(model, policy, config, in_files)
     _require_agreement(world, policy, config, plan, weights)
+    config = choose_backend(config, model, policy, world, mesh)
     loader = Loader(plan, policy, world, stored, weights)
     _warn_of_losses(policy, plan)
 
@@ -88,6 +96,8 @@ def wrap(
         plan.notes += notes
     if reference_of is not None:
         start_like(plan, reference_of.plan)
+    if isinstance(config, Chosen):
+        plan.notes.append(f"backend: auto chose {config.name}, since {config.reason}")
     for tensor in plan.params:
         registry.note_unwrapped(tensor.get(), tensor.name)
     install_casts(plan, policy, world.device)
@@ -106,31 +116,24 @@ def wrap(
 
     # No way round: the user's own object enters the policy too, and what would ignore the policy is refused.
     runtime = Runtime(model, policy, plan, wrapper)
+    runtime.gradients.loop_clips = framework_clips
     install_entries(runtime, methods)
+    moves.guard(runtime)
     watch_stock_optimizers()
+    state_dicts.watch()
     torch_clip.make_exact()
     stock_averages.follow(runtime)
     if world.size > 1:
         forbid_outer_ddp(model)
-    wrapped = WrappedModel(runtime)
-    if not wrapper.keeps_shapes and wrapper.shard_count > 1:  # a flat piece does not say that it is one
-        guard_original(wrapped)
-    return wrapped
+    return WrappedModel(runtime)
 
 
-@contextmanager
-def no_sync(model: nn.Module, enabled: bool = True) -> Iterator[None]:
+def no_sync(model: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
     """Put this around forward and backward of all but a step's last micro-batch, to save communication.
 
     It is a hint: it never keeps an unsharded gradient, and never changes the dtype of a sum.
     """
-    gradients = runtime_of(model).gradients
-    before = gradients.wants_sync
-    gradients.wants_sync = before and not enabled
-    try:
-        yield
-    finally:
-        gradients.wants_sync = before
+    return runtime_of(model).gradients.without_sync(enabled)
 
 
 def _refuse_wrapped(model: nn.Module) -> None:
@@ -158,7 +161,7 @@ def _require_reproducible(
     policy: Policy, config: BackendConfig, mesh: DeviceMesh | None, device: torch.device
 ) -> None:
     require_exact_norm(policy.clip.norm_type, device)
-    if mesh is not None and mesh.ndim == 2 and backend_class(config.name).is_sharded:
+    if mesh is not None and mesh.ndim == 2 and config.name not in ("single", "ddp"):
         raise PolicyError(
             "reproducible adds each element on one rank, but on a (replicate, shard) mesh several ranks hold it. "
             "Leave the mesh out to shard over all ranks, or use ddp."

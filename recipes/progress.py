@@ -17,11 +17,14 @@ from torch.optim import Optimizer
 
 import precisionwrap as pw
 from precisionwrap.checkpoint.folder import DamagedCheckpoint
+from precisionwrap.checkpoint.save import save as save_with_files
 from precisionwrap.errors import warn
+from precisionwrap.runtime.runtime import runtime_of
 from recipes.errors import RecipeError
 from recipes.job import Job
 from recipes.optimizers import option_names
 from recipes.reproducible import threads_that_matter
+from recipes.results import companion_files
 
 DEMO_STEPS = 30
 
@@ -52,7 +55,9 @@ def save(job: Job, model: nn.Module, optimizer: Optimizer, progress: Progress) -
         "wandb": job.log.tracker.run_id,
     }
     path = job.folder.checkpoint(progress.step)
-    pw.save_checkpoint(path, model, optimizer, extra, trainable_only=job.config.lora is not None)
+    with job.world.together():
+        files = companion_files(job, model) if job.world.rank == 0 else {}
+    save_with_files(path, runtime_of(model), optimizer, extra, job.config.lora is not None, files=files)
     job.folder.prune()
 
 

@@ -1,6 +1,7 @@
 """What a finished run leaves: the model's folder, and a sample of what it writes."""
 
 import shutil
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,14 @@ def save_companions(job: Job, generation_config: Any, folder: Path) -> None:
     save_generation_config(generation_config, folder)
     for file in processor_files(job.config.model.name, download=False):
         shutil.copyfile(file, folder / file.name)
+
+
+def companion_files(job: Job, model: Any) -> dict[str, bytes]:
+    """The same files by name, for a checkpoint to carry, so that its export can be prompted too."""
+    with tempfile.TemporaryDirectory() as name:
+        save_companions(job, model.generation_config, folder := Path(name))
+        files = [file for file in folder.rglob("*") if file.is_file()]
+        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
 def show_sample(job: Job, model: Any) -> None:

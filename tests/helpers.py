@@ -118,7 +118,7 @@ def collectives():
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func.namespace == "c10d":
-                first = tree_leaves(args[0])[0]
+                first = tree_leaves(args)[0]
                 seen.append((func.__name__.split(".")[0].strip("_"), first.dtype))
             return func(*args, **(kwargs or {}))
 

@@ -16,8 +16,9 @@ from precisionwrap.backends.edits import Edits, refuse_lost
 from precisionwrap.backends.ordered import Bucket, OrderedSum
 from precisionwrap.backends.reduction import Reduction
 from precisionwrap.base import torch_private
+from precisionwrap.base.meeting import Meetings
 from precisionwrap.base.nested import tensors_in
-from precisionwrap.errors import PolicyError
+from precisionwrap.errors import PolicyError, StateDictError
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import BackendConfig
 from precisionwrap.shards.shard import Shard
@@ -51,6 +52,7 @@ class Backend:
     ) -> None:
         self.model, self.config, self.reduction, self.world = model, config, reduction, reduction.world
         self.root: nn.Module = Root(model)
+        self.meetings = Meetings(self.world)
         self.edits = Edits()
         self.caster = Caster(self.edits, self.to_plain)
         self.on_backward: Callable[[], None] = lambda: None
@@ -99,6 +101,15 @@ class Backend:
     def can_use(self, shard: Shard) -> bool:
         """Whether a module that read this weight now would get something that it can compute with."""
         return True
+
+    def require_own_part(self, tensor: Tensor, shard: Shard) -> None:
+        """Raise if a saved tensor is one rank's part of a whole, and not the part that this rank holds."""
+        if is_distributed(tensor):
+            raise StateDictError(
+                f"The saved state of {shard.name} is one rank's shard, as fsdp2 saves it, but this model is on "
+                f'{self.config.name}. Pass backend="fsdp2" and load each rank\'s own file. A save_checkpoint from '
+                "there loads on any backend."
+            )
 
     def check_storage(self) -> None:
         """Raise if other code has given a parameter new data that this backend would not use."""
@@ -209,6 +220,11 @@ class Backend:
         shard = Shard(tensor, param, start=0, owner=self.world.rank == 0, unwrap=unwrap)
         self.caster.manage(shard)
         return shard
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether it is one of torch's tensors that hold only this rank's part. It imports none of them."""
+    return any(kind.__module__.startswith("torch.distributed") for kind in type(tensor).__mro__)
 
 
 def hook_outputs(output: Any, hook: Callable[[Tensor], None]) -> None:

@@ -54,6 +54,10 @@ class Caster:
             self.in_forward = False
             self._copies.clear()
 
+    def drop_copy(self, param: Tensor) -> None:
+        """The weight has been given new values."""
+        _forget(self._copies, param)
+
     def view(self, param: Tensor, dtype: torch.dtype) -> Tensor:
         """What a module gets when it reads `param`."""
         if torch.compiler.is_compiling():

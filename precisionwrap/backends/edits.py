@@ -44,8 +44,11 @@ class Edits:
         self.lost: list[str] = []  # the weights whose change could not be kept, until that is reported
 
     def begin_forward(self, training: bool) -> None:
-        self.is_first = training not in self._modes_seen
+        self.is_first = not self.has_seen(training)
         self._modes_seen.add(training)
+
+    def has_seen(self, training: bool) -> bool:
+        return training in self._modes_seen
 
     def take_lost(self) -> list[str]:
         lost, self.lost = self.lost, []

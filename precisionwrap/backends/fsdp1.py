@@ -241,6 +241,7 @@ class Fsdp1(ShardedBackend):
                 or None,
                 use_orig_params=True,
             )
+        torch_private.drop_state_dict_hooks(wrapper)  # FSDP1's would gather whole units
         vars(wrapper).update(_backend=self, _unit=unit)
         return wrapper
 

@@ -14,10 +14,16 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from precisionwrap.backends.base import weak_hook
 from precisionwrap.backends.ordered import OrderedSum
-from precisionwrap.backends.sharded import PENALTY_WAY_OUT, Call, ShardedBackend, outside_inference_mode
+from precisionwrap.backends.sharded import (
+    OTHER_SHARD_WAY_OUT,
+    PENALTY_WAY_OUT,
+    Call,
+    ShardedBackend,
+    outside_inference_mode,
+)
 from precisionwrap.base import torch_private, versions
 from precisionwrap.base.nested import Arguments, map_tensors, map_through_tuples
-from precisionwrap.errors import PolicyError, some
+from precisionwrap.errors import PolicyError, StateDictError, some
 from precisionwrap.plan.plan import TensorPlan, Unit
 from precisionwrap.shards.shard import Shard
 
@@ -36,7 +42,11 @@ class Fsdp2(ShardedBackend):
 
     def finish(self, shards: list[Shard]) -> None:
         super().finish(shards)
-        self.wrappers[self._root_unit]._get_fsdp_state()._lazy_init()  # or the first unit called is the root
+        # FSDP2's hooks would reshard a unit, even in the middle of its forward.
+        with torch_private.dropping_new_state_dict_hooks(self.model.modules()):
+            self.wrappers[
+                self._root_unit
+            ]._get_fsdp_state()._lazy_init()  # or the first unit called is the root
         self._storages = {shard: _storage_id(shard.param) for shard in shards if not shard.plan.quantised}
         self._stored = {shard.plan: shard.param for shard in shards}
         self._unit_of = {tensor: unit for unit in self.wrappers for tensor in unit.sharded}
@@ -49,6 +59,16 @@ class Fsdp2(ShardedBackend):
         if shard.plan.whole is None or shard.plan.quantised:
             return super().can_use(shard)
         return self.caster.in_forward or torch_private.in_backward()  # elsewhere it is a DTensor
+
+    def require_own_part(self, tensor: Tensor, shard: Shard) -> None:
+        if not isinstance(tensor, DTensor):
+            return
+        # A mesh remembers where it was made, even in a file.
+        theirs, ours = _place_in(tensor.device_mesh), _place_in(self.mesh)
+        if theirs != ours:
+            raise StateDictError(
+                f"The saved state of {shard.name} is {theirs}, but this rank holds {ours}. {OTHER_SHARD_WAY_OUT}"
+            )
 
     def check_storage(self) -> None:
         assigned = [shard for shard, before in self._storages.items() if _storage_id(shard.param) != before]
@@ -232,6 +252,10 @@ class _Param(versions.GradientInComputeDtype, FSDPParam):
     def init_unsharded_param(self) -> None:
         with outside_inference_mode():
             super().init_unsharded_param()
+
+
+def _place_in(mesh: Any) -> str:
+    return f"shard {mesh.get_coordinate()[-1]} of {mesh.shape[-1]}"
 
 
 def _storage_id(param: Tensor) -> int:

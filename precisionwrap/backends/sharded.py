@@ -23,6 +23,11 @@ from precisionwrap.plan.plan import TensorPlan, Unit
 from precisionwrap.policy import BackendConfig
 from precisionwrap.shards.shard import Shard
 
+SHARDED_WAY_OUT = 'Each rank holds only shards, so make that call on every rank, or pass backend="ddp".'
+OTHER_SHARD_WAY_OUT = (
+    "Have each rank save and load a file of its own, or use save_checkpoint, which loads on any layout. For rank "
+    '0 to save alone, pass backend="ddp".'
+)
 PENALTY_WAY_OUT = (
     "For a penalty on the weights, use the optimizer's weight_decay, or add the penalty's gradient, "
     "`2 * strength * param.detach()`, to each `param.grad` after backward."
@@ -88,6 +93,7 @@ class ShardedBackend(Backend):
 
     def forward(self, call: Callable[[], Any]) -> Any:
         if not torch_private.in_backward():
+            self._meet_for_a_new_mode()
             self.release()  # an earlier forward may have left weights gathered, which have changed since
         try:
             return super().forward(partial(self._run_root, call))
@@ -97,6 +103,13 @@ class ShardedBackend(Backend):
                 self._reset()
             refuse_lost(self.edits.take_lost())  # such a change often makes autograd raise
             raise
+
+    @torch_private.never_compiled
+    def _meet_for_a_new_mode(self) -> None:
+        """Scripts that were written for DDP often evaluate on rank 0 alone."""
+        if not self.edits.has_seen(self.model.training):
+            mode = "training" if self.model.training else "evaluation"
+            self.meetings.meet(f"the first forward in {mode} mode", SHARDED_WAY_OUT)
 
     def can_use(self, shard: Shard) -> bool:
         return shard.plan.whole is not None or shard.plan.get() is not shard.param

@@ -28,6 +28,11 @@ def claim(kind: str, group: dist.ProcessGroup | None) -> torch.device:
     return torch.device(kind, torch.accelerator.current_device_index())
 
 
+def identity(device: torch.device) -> str:
+    """Equal for the ranks of one node that share this rank's device."""
+    return "cpu" if device.type == "cpu" else _current_id(device.type) or str(device)
+
+
 def upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Numbers from the host as a tensor, without waiting for the device."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)

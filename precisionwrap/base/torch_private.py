@@ -27,6 +27,11 @@ DCP_RECORDS = frozenset(
     }
 )
 
+_STATE_DICT_HOOKS = (
+    "_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks",
+)  # fmt: skip
+EXTRA_STATE = nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+
 DispatchMode = TorchDispatchMode
 IncompatibleKeys = nn.modules.module._IncompatibleKeys
 # Like `torch.compiler.disable`, but it imports the compiler at the first call, not at the definition.
@@ -60,7 +65,27 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 
 
 def share_members(wrapper: nn.Module, module: nn.Module) -> None:
-    vars(wrapper).update(_modules=module._modules, _parameters=module._parameters, _buffers=module._buffers)
+    names = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", *_STATE_DICT_HOOKS)
+    vars(wrapper).update({name: vars(module)[name] for name in names})
+
+
+def drop_state_dict_hooks(module: nn.Module) -> None:
+    for name in _STATE_DICT_HOOKS:
+        vars(module)[name].clear()
+
+
+@contextmanager
+def dropping_new_state_dict_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
+    before = [(vars(m)[name], set(vars(m)[name])) for m in modules for name in _STATE_DICT_HOOKS]
+    yield
+    for hooks, old in before:
+        for key in hooks.keys() - old:
+            del hooks[key]
+
+
+def add_first_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    """A hook that runs after the module's part of `state_dict()`, but before its other hooks."""
+    vars(module)["_state_dict_hooks"].move_to_end(module.register_state_dict_post_hook(hook).id, last=False)
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
@@ -168,6 +193,13 @@ def allow_side_effects_in_compiled_checkpoints() -> None:
     import torch._dynamo
 
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
+def state_dict_helpers_check() -> Callable[..., Any]:
+    """What each of torch's distributed state-dict helpers calls first, with its model and its optimizers."""
+    from torch.distributed.checkpoint.state_dict import _verify_options
+
+    return _verify_options
 
 
 def script_as(function: Callable[..., Any], operator: str) -> None:

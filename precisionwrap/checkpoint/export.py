@@ -3,6 +3,7 @@
 import functools
 import os
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -35,6 +36,8 @@ def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | 
     `dtype=None` keeps the storage dtypes. Trained weights are narrowed without bias.
     """
     runtime = runtime_of(model)
+    runtime.backend.meetings.meet("export()")
+    runtime.plan.notice_buffers(runtime.model)
     _write(Path(path).expanduser(), export_layout(runtime), LiveSource(runtime), dtype, runtime.world)
 
 
@@ -47,10 +50,10 @@ def export_checkpoint(
     world = World(torch.device("cpu"))
     manifest, data = folder.verify(Path(checkpoint), world)
     state = read_state(data)
-    layout = saved_layout(manifest, state.get("computed", {}))
+    layout = saved_layout(manifest, state["computed"])
     draw = Draw(manifest["policy"]["seed"], state["updates"])
     source = CheckpointSource(Reader(data), manifest["tensors"], state["dithered"], draw)
-    _write(Path(path).expanduser(), layout, source, dtype, world)
+    _write(Path(path).expanduser(), layout, source, dtype, world, state["files"])
 
 
 def _write(
@@ -59,7 +62,10 @@ def _write(
     source: Source,
     dtype: torch.dtype | str | None,
     world: World,
+    files: Mapping[str, Tensor] | None = None,
 ) -> None:
+    """`files` were saved with a checkpoint, and take the place of any of the layout's that have their names."""
+    files = files or {}
     with world.together():
         values = _Rounded(layout, source, None if dtype is None else fields.dtype("dtype", dtype))
         if world.rank == 0:
@@ -69,7 +75,11 @@ def _write(
     try:
         for name, tensors in layout.weights.items():
             _write_weights(out, name, tensors, values, LARGEST_FILE.get(layout.library))
+        for name, content in files.items():
+            out.append(name, content)
         for name, text in layout.texts.items():
+            if name in files:
+                continue
             if name == "config.json" and layout.library == "transformers":
                 text = transformers_files.with_dtype(text, fields.dtype_name(values.commonest_dtype()))
             out.append(name, text.encode())

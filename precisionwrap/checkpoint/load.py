@@ -2,30 +2,27 @@
 
 import os
 import pickle
-from functools import partial
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from precisionwrap.checkpoint import folder, frozen
-from precisionwrap.checkpoint.average import AverageState
-from precisionwrap.checkpoint.folder import STATE_FILE
-from precisionwrap.checkpoint.optimizer_state import Conversions, OptimizerState
-from precisionwrap.checkpoint.sources import Dithered
+from precisionwrap.checkpoint import average, folder, frozen, module_state, weights
+from precisionwrap.checkpoint.folder import STATE_FILE, Manifest
+from precisionwrap.checkpoint.optimizer_state import OptimizerState
 from precisionwrap.checkpoint.tensors import Reader
-from precisionwrap.errors import CheckpointError, some, warn
-from precisionwrap.optim.ema import Ema, emas_of
+from precisionwrap.errors import CheckpointError, warn
+from precisionwrap.optim.ema import Ema, hand_over
+from precisionwrap.optim.restore import Conversions
 from precisionwrap.policy import Policy, as_plain, fields
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.runtime.runtime import Runtime, runtime_of
-from precisionwrap.shards.shard import Shard
-from precisionwrap.shards.values import dither_together, full_precision, store
+from precisionwrap.shards.values import dither_together
 
 
-@torch.no_grad()
 def load_checkpoint(
     path: str | os.PathLike[str],
     model: nn.Module,
@@ -38,63 +35,92 @@ def load_checkpoint(
     Every check comes first, so an error leaves the model, the optimizer and the average as they were.
     """
     runtime = runtime_of(model)
-    world = runtime.world
-    with world.together():
-        runtime.refuse_while_applied("load_checkpoint()")
-        average = None if ema is None else AverageState(ema, runtime)
-    manifest, data = folder.verify(Path(path), world)
-    with world.together():
-        reader, state = Reader(data), read_state(data)
-        _check_model(runtime, manifest["tensors"], path)
-        moments = None if optimizer is None else OptimizerState(optimizer, runtime)
-        if moments and state["optimizer"] is None:
-            raise CheckpointError(f"{path} holds no optimizer state. Load it without the optimizer.")
-        if moments:
-            moments.check(state["optimizer"])
-        if average:
-            average.check(state.get("average"), path)
-    frozen.require_same(runtime, state.get("frozen", {}), path)
+    checkpoint = Checkpoint(Path(path), runtime, optimizer)
+    if ema is not None:
+        with runtime.world.together():
+            average.require_own(ema, runtime)
+            average.check(checkpoint.averages, runtime, path)
+    checkpoint.load()
 
-    saved = as_plain(Policy(**manifest["policy"]))  # a field that it predates takes its default
-    if manifest["format"] < 3 and saved["clip"]["max_norm"] == 1 and runtime.policy.clip.max_norm == "auto":
-        saved["clip"]["max_norm"] = "auto"  # what the presets then had
-    changes = [
-        f"{key} was {saved[key]}" for key, value in as_plain(runtime.policy).items() if saved[key] != value
-    ]
-    # Under its own policy a checkpoint holds every bit. Under another it may need dither, which must be fresh.
-    runtime.reloads = state.get("reloads", 0) + (1 if changes else 0)
-    runtime.updates = state["updates"]
-    converted: Conversions = set()
-    runtime.release()
-    loaded = [shard for shard in runtime.shards() if f"model.{shard.name}" in reader]
-    with world.together():
-        rebuilt = _load_model(runtime, loaded, reader, state["dithered"], converted)
-        if moments:
-            moments.restore(state["optimizer"], reader, converted)
-        if average:
-            average.restore(state["average"], reader)
-    if changes:
-        dither_together(loaded, runtime.draw, world)
-    runtime.backend.note_change([shard for shard in loaded if shard.plan.trainable])
-
-    for other in emas_of(runtime):
+    if ema is not None:
+        saved = checkpoint.read_average(0)
+        if saved.dtype != (dtype := ema.saved().dtype):
+            warn(
+                f"{path} holds an average in {dtype_name(saved.dtype)}, which was converted to {dtype_name(dtype)}."
+            )
+        ema.restore(saved)
+    for other in runtime.emas:
         if other is not ema and not other.has_averaged:
             other.restart()
-    if average:
-        average.warn_if_converted(state["average"], path)
-    elif any(other.has_averaged for other in emas_of(runtime)):
+    if ema is None and any(other.has_averaged for other in runtime.emas):
         warn(
             f"{path} was loaded without ema, so the model's Ema still averages the weights from before. "
             "Pass ema=ema, or build the Ema after loading."
         )
-    if changes:
-        done = sorted(
-            {f"{what} from {dtype_name(a)} to {dtype_name(b)}" for what, a, b in converted} | rebuilt
-        )
-        warn(
-            f"{path} was saved under another policy ({'; '.join(changes)}). Converted: {', '.join(done) or 'nothing'}."
-        )
-    return state["extra"]
+    return checkpoint.extra
+
+
+class Checkpoint:
+    """One that is whole, and fits a model and its optimizer. Making it is collective, and changes nothing."""
+
+    def __init__(self, path: Path, runtime: Runtime, optimizer: Optimizer | None = None) -> None:
+        self._path, self._runtime = path, runtime
+        runtime.backend.meetings.meet("load_checkpoint()")
+        runtime.plan.notice_buffers(runtime.model)
+        self._manifest, data = folder.verify(path, runtime.world)
+        with runtime.world.together():
+            runtime.refuse_while_applied("load_checkpoint()")
+            self._reader, self._state = Reader(data), read_state(data)
+            weights.check(runtime, self._manifest, path)
+            self._moments = None if optimizer is None else OptimizerState(optimizer, runtime)
+            if self._moments and self._state["optimizer"] is None:
+                raise CheckpointError(f"{path} holds no optimizer state. Load it without the optimizer.")
+            if self._moments:
+                self._moments.check(self._state["optimizer"])
+        frozen.require_same(runtime, self._state["frozen"], path)
+        self.extra: Any = self._state["extra"]
+        self.averages: list[dict[str, Any]] = self._state["averages"]
+
+    @torch.no_grad()
+    def load(self, already_loaded: Collection[str] = ()) -> None:
+        """Give the model and the optimizer their state. Collective.
+
+        A framework may have loaded some names from a file of its own. Where a script's hooks have made those differ
+        from the checkpoint's, the script's values stay.
+        """
+        runtime, state = self._runtime, self._state
+        changes = _policy_changes(self._manifest, runtime.policy)
+        runtime.release()
+        # Under its own policy a checkpoint holds every bit. Under another it may need noise, which must be fresh.
+        runtime.updates, runtime.reloads = state["updates"], state["reloads"] + (1 if changes else 0)
+        shards = weights.shards_to_load(runtime, self._reader, already_loaded)
+        converted: Conversions = set()
+        with runtime.world.together():
+            notes = weights.load(runtime, shards, self._reader, state["dithered"], converted)
+            weights.load_buffers(runtime, self._manifest, self._reader, already_loaded, converted)
+            module_state.restore(
+                runtime.model, {k: v for k, v in state["modules"].items() if k not in already_loaded}
+            )
+            if self._moments:
+                self._moments.restore(state["optimizer"], self._reader, converted)
+        runtime.backend.note_change([shard for shard in shards if shard.plan.trainable])
+        if changes:
+            dither_together(shards, runtime.draw, runtime.world)
+            notes |= {f"{what} from {dtype_name(a)} to {dtype_name(b)}" for what, a, b in converted}
+            warn(
+                f"{self._path} was saved under another policy ({'; '.join(changes)}). "
+                f"Converted: {', '.join(sorted(notes)) or 'nothing'}."
+            )
+
+    def read_average(self, index: int) -> average.Average:
+        with self._runtime.world.together():
+            return average.read(index, self.averages[index], self._runtime, self._reader)
+
+    def fill_emas(self) -> None:
+        """For a framework: give each of the model's `Ema`s its saved average, now or when it is made. Collective."""
+        if self.averages:
+            average.check(self.averages, self._runtime, self._path)
+        hand_over(self._runtime, [self.read_average(index) for index in range(len(self.averages))])
 
 
 def read_state(data: Path) -> dict[str, Any]:
@@ -106,8 +132,10 @@ def read_state(data: Path) -> dict[str, Any]:
             f"{data / STATE_FILE} could be loaded only by running code, so it was not."
         ) from None
     if "origins" in state:  # formats 1 and 2
-        state["dithered"] = {name: origin["dithered"] for name, origin in state.pop("origins").items()}
         wrapper = state["optimizer"] and state["optimizer"]["wrapper"]
+        state = {"frozen": {}, "computed": {}, "reloads": 0, "modules": {}, "files": {}} | state
+        state["dithered"] = {name: origin["dithered"] for name, origin in state["origins"].items()}
+        state["averages"] = [state["average"]] if state.get("average") else []
         state["updates"] = wrapper["steps"] if wrapper else 0
     state["dithered"] = {
         name: dtype and fields.dtype(name, dtype) for name, dtype in state["dithered"].items()
@@ -115,55 +143,8 @@ def read_state(data: Path) -> dict[str, Any]:
     return state
 
 
-def _check_model(runtime: Runtime, saved: dict[str, Any], path: object) -> None:
-    shapes = {
-        t.name: list(t.get().shape if t.is_buffer else t.shape) for t in runtime.plan.tensors if t.saved_names
-    }
-    problems = [f"it lacks {name}" for name in shapes if name not in saved]
-    problems += [f"the model lacks {name}" for name in saved if name not in shapes]
-    problems += [
-        f"{name} has shape {saved[name]['shape']}, not {shape}"
-        for name, shape in shapes.items()
-        if name in saved and saved[name]["shape"] != shape
-    ]
-    if problems:
-        raise CheckpointError(
-            f"{path} is of another model: {some(problems, 3)}. Build the model that was saved."
-        )
-
-
-def _load_model(
-    runtime: Runtime, shards: list[Shard], reader: Reader, dithered: Dithered, converted: Conversions
-) -> set[str]:
-    """Returns what became of master24's hidden bits, if the policies differ in them."""
-    notes = set()
-    for shard in shards:
-        weight, hidden = (
-            reader.read(key, shard.start, shard.stop) if key in reader else None
-            for key in (f"model.{shard.name}", f"hidden.{shard.name}")
-        )
-        assert weight is not None
-        if weight.dtype != shard.plan.storage:
-            converted.add(("weights", weight.dtype, shard.plan.storage))
-        if hidden is not None and shard.hidden is not None:
-            shard.local.copy_(weight)
-            shard.hidden.copy_(hidden)
-            shard.dithered_in = dithered.get(shard.name)
-        else:
-            read = partial(_range_of, full_precision(weight, hidden), shard.start)
-            store(shard, read, runtime.draw, dithered.get(shard.name))
-            if shard.hidden is not None:
-                notes.add("weights into 8 hidden bits")
-            elif hidden is not None:
-                notes.add("hidden bits into the weights")
-    for plan in runtime.plan.buffers:
-        if f"model.{plan.name}" in reader:
-            buffer, values = plan.get(), reader.read(f"model.{plan.name}")
-            if values.dtype != buffer.dtype:
-                converted.add(("buffers", values.dtype, buffer.dtype))
-            buffer.copy_(values.view(buffer.shape))
-    return notes
-
-
-def _range_of(values: Tensor, first: int, start: int, stop: int) -> Tensor:
-    return values[start - first : stop - first]
+def _policy_changes(manifest: Manifest, policy: Policy) -> list[str]:
+    saved = as_plain(Policy(**manifest["policy"]))  # a field that it predates takes its default
+    if manifest["format"] < 3 and saved["clip"]["max_norm"] == 1 and policy.clip.max_norm == "auto":
+        saved["clip"]["max_norm"] = "auto"  # what the presets then had
+    return [f"{key} was {saved[key]}" for key, value in as_plain(policy).items() if saved[key] != value]

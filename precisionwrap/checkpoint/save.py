@@ -4,17 +4,18 @@ import copy
 import io
 import os
 import pickle
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
+from precisionwrap.backends.base import is_distributed
 from precisionwrap.base.nested import tensors_in
-from precisionwrap.checkpoint import folder, frozen, tensors
-from precisionwrap.checkpoint.average import AverageState
+from precisionwrap.checkpoint import average, folder, frozen, module_state, tensors
 from precisionwrap.checkpoint.layout import Layout, export_layout
 from precisionwrap.checkpoint.optimizer_state import OptimizerState
 from precisionwrap.checkpoint.sources import dithered_dtypes
@@ -43,24 +44,44 @@ def save_checkpoint(
         trainable_only: Leave frozen weights out, as for adapters on a base model that is kept elsewhere.
         ema: The model's moving average, to save with it.
     """
-    runtime = runtime_of(model)
+    save(Path(path), runtime_of(model), optimizer, extra, trainable_only, [] if ema is None else [ema])
+
+
+def save(
+    path: Path,
+    runtime: Runtime,
+    optimizer: Optimizer | None,
+    extra: Any,
+    trainable_only: bool,
+    emas: Sequence[Ema] = (),
+    files: Mapping[str, bytes] | None = None,
+) -> None:
+    """`save_checkpoint`, with any number of averages. Rank 0's `files`, such as a tokenizer's, go into its export."""
     world = runtime.world
+    runtime.backend.meetings.meet("save_checkpoint()")
+    runtime.plan.notice_buffers(runtime.model)
     with world.together():
         runtime.refuse_while_applied("save_checkpoint()")
-        average = None if ema is None else AverageState(ema, runtime)
+        for ema in emas:
+            average.require_own(ema, runtime)
+        averages, of_modules = [ema.saved() for ema in emas], module_state.collect(runtime.model)
     layout, export_entry = _layout_or_why_not(runtime)
     left_out = _left_out(runtime, layout, trainable_only)
     with world.together():
         _refuse_shards(extra, runtime)
         pieces, index = _model_pieces(runtime, left_out)
-        pieces |= average.pieces() if average else {}
+        pieces |= average.pieces(averages)
         moments = None if optimizer is None else OptimizerState(optimizer, runtime)
         moment_pieces, mine = moments.collect() if moments else ({}, {})
     params = {name: entry for part in reversed(world.gather(mine)) for name, entry in part.items()}
     state = {
         "extra": extra,
         "optimizer": moments and moments.summary(params),
-        "average": average and average.summary(),
+        "averages": list(map(average.summary, averages)),
+        "modules": of_modules,
+        "files": {
+            name: torch.tensor(np.frombuffer(content, np.uint8)) for name, content in (files or {}).items()
+        },
         "dithered": {name: dtype and dtype_name(dtype) for name, dtype in dithered_dtypes(runtime).items()},
         "frozen": frozen.fingerprints(runtime, left_out),
         "computed": layout.computed if layout else {},
@@ -77,7 +98,7 @@ def save_checkpoint(
             if world.rank == 0:
                 folder.write_durably(data / folder.STATE_FILE, content)
 
-    folder.publish(Path(path), manifest, write, world)
+    folder.publish(path, manifest, write, world)
 
 
 def _layout_or_why_not(runtime: Runtime) -> tuple[Layout | None, dict[str, Any]]:
@@ -104,15 +125,11 @@ def _refuse_shards(extra: Any, runtime: Runtime) -> None:
     sharded = [shard for shard in runtime.shards() if 0 < len(shard.local) < shard.plan.numel]
     addresses = {shard.local.data_ptr() for shard in sharded}
     for tensor in tensors_in(extra):
-        if _is_distributed(tensor) or (not tensor.is_sparse and tensor.data_ptr() in addresses):
+        if is_distributed(tensor) or (not tensor.is_sparse and tensor.data_ptr() in addresses):
             raise CheckpointError(
                 "extra holds a tensor that is only one rank's part of a whole. Pass whole tensors, such as "
                 "those of full_state_dict(model) or tensor.full_tensor(), or save it as a model of its own."
             )
-
-
-def _is_distributed(tensor: Tensor) -> bool:
-    return type(tensor).__module__.startswith("torch.distributed")
 
 
 def _with_python_numbers(value: Any) -> Any:
@@ -163,6 +180,6 @@ def _serialise(state: dict[str, Any]) -> bytes:
     except (pickle.PickleError, AttributeError, TypeError) as error:
         cause = str(error).partition("\n")[0]
     raise CheckpointError(
-        f"extra, or the optimizer's groups, holds something that loads only by running code ({cause}). "
-        "Use tensors, numbers, strings, lists and dicts, such as an object's state_dict()."
+        f"extra, a module's extra state or an optimizer's group holds something that loads only by running code "
+        f"({cause}). Use tensors, numbers, strings, lists and dicts, such as an object's state_dict()."
     )

@@ -59,7 +59,9 @@ class PolicyAccelerator(Accelerator):
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         steps = self.gradient_accumulation_steps  # Trainer sets it to 1, and divides by itself
-        self.trainer.optimizer.backward(loss if steps == 1 else loss / steps, **kwargs)
+        # Under sync_each_batch, Trainer leaves out the no_sync by which update_in_backward knows to wait.
+        with no_sync(self.trainer.model, enabled=not self.sync_gradients):
+            self.trainer.optimizer.backward(loss if steps == 1 else loss / steps, **kwargs)
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
         return no_sync(self.trainer.model)

@@ -12,12 +12,8 @@ from torch.optim import Optimizer
 
 from precisionwrap.base import modules
 from precisionwrap.base.world import World
-from precisionwrap.errors import CheckpointError, PolicyError
-from precisionwrap.optim.optimizer import WrappedOptimizer
-from precisionwrap.policy import BackendConfig, Policy
-from precisionwrap.runtime.runtime import Runtime, runtime_of
-from precisionwrap.wrap import wrap_model
-from precisionwrap.wrapped import WrappedModel, guard_original
+from precisionwrap.errors import PolicyError
+from precisionwrap.policy import Policy
 
 
 def require_version(package: str, supported: str, owner: type, methods: Iterable[str]) -> None:
@@ -90,23 +86,3 @@ def _swap(groups: list[dict[str, Any]], replacements: dict[Any, Any]) -> None:
         group["params"] = [
             replacements.get(key, member) for key, member in zip(keys, group["params"], strict=True)
         ]
-
-
-def wrap_in_place(model: nn.Module, policy: Policy, backend: BackendConfig, **options: Any) -> WrappedModel:
-    """`wrap_model`, for a user who will go on holding only the original object."""
-    wrapped = wrap_model(model, policy, backend, **options)
-    runtime = runtime_of(model)
-    runtime.gradients.loop_clips = True  # so under `auto`, the framework's own setting holds
-    if runtime.backend.is_sharded:
-        guard_original(wrapped)
-    return wrapped
-
-
-def load_unwrapped_state(optimizer: WrappedOptimizer, state: dict[str, Any], runtime: Runtime) -> None:
-    """Load the state that a run without a policy saved, which holds each moment whole."""
-    if runtime.backend.is_sharded or runtime.policy.state_dtype == torch.int8:
-        raise CheckpointError(
-            "The checkpoint was saved without a policy, and its optimizer state cannot be cut into shards or "
-            "8-bit moments. Resume once on ddp under fp32_master and save, since that checkpoint loads anywhere."
-        )
-    optimizer.load_state_dict(state)

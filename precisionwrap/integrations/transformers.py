@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,23 +11,23 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
+from precisionwrap.auto import choose_backend
 from precisionwrap.base.world import World, connect
 from precisionwrap.checkpoint.export import export
-from precisionwrap.checkpoint.load import load_checkpoint
-from precisionwrap.checkpoint.save import save_checkpoint
+from precisionwrap.checkpoint.load import Checkpoint
+from precisionwrap.checkpoint.save import save
 from precisionwrap.errors import CheckpointError, PolicyError, warn
-from precisionwrap.integrations import handover, trl
+from precisionwrap.integrations import handover, trainer_folders, trl
 from precisionwrap.integrations.accelerate import PolicyAccelerator, remove_autocast
+from precisionwrap.integrations.trainer_folders import STATE_FOLDER, WEIGHTS_FOLDER
 from precisionwrap.optim.clip import clip_grad_norm_
 from precisionwrap.policy import BackendConfig, Policy
-from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
+from precisionwrap.policy.sources import BackendSource, PolicySource, load_policy, read_backend
 from precisionwrap.runtime.runtime import is_wrapped, runtime_of
+from precisionwrap.wrap import wrap
 
 SUPPORTED = ">=5.17,<6"
-STATE_FOLDER = "precisionwrap"  # inside each checkpoint-N, in place of optimizer.pt
-WEIGHTS_FOLDER = "precisionwrap-weights"  # under save_only_model, if the best model is to be loaded again
 _DEFAULT_MAX_NORM = 1.0  # Trainer's
-_NEEDS_WHOLE_WEIGHTS = ("save_pretrained", "push_to_hub", "merge_and_unload", "merge_adapter")
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,13 @@ def put_under_policy(
     _refuse_other_owners(trainer)
     world = connect(mesh)
     with world.together():
-        choice = Choice(load_policy(policy), load_backend(backend, world.size), mesh, world)
-        handover.refuse_reproducible(choice.policy, "wrap_trainer")
-        _agreed_max_norm(choice.policy, trainer.args.max_grad_norm)
+        policy, backend = load_policy(policy), read_backend(backend, world.size)
+        handover.refuse_reproducible(policy, "wrap_trainer")
+        _agreed_max_norm(policy, trainer.args.max_grad_norm)
         way_out = "Give the mesh every rank, and on CPUs set use_cpu=True."
         handover.require_same_ranks(world, trainer.args.device, trainer.accelerator.num_processes, way_out)
+    choice = Choice(policy, choose_backend(backend, trainer.model, policy, world, mesh), mesh, world)
+    with world.together():
         trl.refuse_unsupported(trainer, choice.policy, choice.backend)
 
     # PolicyTrainer goes between the user's class and Trainer, so what a subclass overrides still comes first.
@@ -158,13 +160,18 @@ class PolicyTrainer(Trainer):
         model = self.model_wrapped = self.model
         remove_autocast(model)
         with handover.following_parameters(model, [] if self.optimizer is None else [self.optimizer]):
-            handover.wrap_in_place(model, policy, choice.backend, mesh=choice.mesh)
+            wrap(model, policy, choice.backend, mesh=choice.mesh, framework_clips=True)
         trl.wrap_reference(self, policy, choice.backend, choice.mesh)
         trl.honour_fp32_heads(self)
-        if runtime_of(model).backend.is_sharded:
-            for name in _NEEDS_WHOLE_WEIGHTS:
-                if hasattr(model, name):
-                    setattr(model, name, _refuse_on_shards)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        world = self._policy_choice.world
+        with world.together():
+            if resume_from_checkpoint and world.rank == 0:
+                resume_from_checkpoint = trainer_folders.to_resume_from(
+                    resume_from_checkpoint, self.args.output_dir
+                )
+        return super().train(world.from_rank_0(resume_from_checkpoint), *args, **kwargs)
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._policy_wrap(for_training=True)
@@ -204,32 +211,39 @@ class PolicyTrainer(Trainer):
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        is_checkpoint = _internal_call and self.is_in_train and output_dir is not None
+        if is_checkpoint:
+            with self._policy_choice.world.together():
+                if self.args.should_save:
+                    trainer_folders.clear(Path(str(output_dir)))
         if self.args.should_save or not self._policy_is_sharded():
             super().save_model(output_dir, _internal_call)
         else:  # this rank's shards are needed too, and not every version of Trainer would ask for them
             self._save(output_dir)
             if self.args.push_to_hub and not _internal_call:
                 self.push_to_hub()  # which saves once more
-        if (
-            _internal_call
-            and self.is_in_train
-            and self.args.save_only_model
-            and self.args.load_best_model_at_end
-        ):
-            save_checkpoint(
-                Path(output_dir or self.args.output_dir) / WEIGHTS_FOLDER, self.model, trainable_only=True
-            )
+        if is_checkpoint and self.args.save_only_model and self.args.load_best_model_at_end:
+            self._policy_save(Path(str(output_dir)) / WEIGHTS_FOLDER, None, {})
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        extra = {"scheduler": self.lr_scheduler.state_dict()}
-        save_checkpoint(
-            Path(output_dir) / STATE_FOLDER, self.model, self.optimizer, extra, trainable_only=True
+        self._policy_save(
+            Path(output_dir) / STATE_FOLDER, self.optimizer, {"scheduler": self.lr_scheduler.state_dict()}
+        )
+
+    def _policy_save(self, path: Path, optimizer: Any, extra: dict[str, Any]) -> None:
+        runtime = runtime_of(self.model)
+        runtime.backend.meetings.meet("Trainer's checkpoint")  # rank 0 may have failed to write the weights
+        with runtime.world.together():
+            if runtime.world.rank == 0:
+                extra["weights"] = trainer_folders.weights_fingerprint(path.parent)
+        save(
+            path, runtime, optimizer, extra, trainable_only=True, emas=list(runtime.emas) if optimizer else ()
         )
 
     # Loading
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if _our_folder(Path(resume_from_checkpoint)) is not None:
+        if trainer_folders.our_part(Path(resume_from_checkpoint)) is not None:
             return  # the weights come with the optimizer's state, once the model is wrapped
         if is_wrapped(self.model):
             raise CheckpointError(
@@ -242,14 +256,16 @@ class PolicyTrainer(Trainer):
         if checkpoint is None:
             return
         folder = Path(checkpoint)
-        if (folder / STATE_FOLDER).exists():
-            extra = load_checkpoint(folder / STATE_FOLDER, self.model, self.optimizer)
-            self.lr_scheduler.load_state_dict(extra["scheduler"])
-        elif (folder / WEIGHTS_FOLDER).exists():
-            load_checkpoint(folder / WEIGHTS_FOLDER, self.model)
+        if (ours := trainer_folders.our_part(folder)) is not None:
+            has_optimizer = ours.name == STATE_FOLDER
+            saved = self._policy_load(ours, self.optimizer if has_optimizer else None)
+            saved.fill_emas()
+            if has_optimizer:
+                self.lr_scheduler.load_state_dict(saved.extra["scheduler"])
         elif (folder / OPTIMIZER_NAME).exists():  # from a run without a policy
-            state = torch.load(folder / OPTIMIZER_NAME, map_location="cpu", weights_only=True)
-            handover.load_unwrapped_state(self.optimizer, state, runtime_of(self.model))
+            self.optimizer.load_state_dict(
+                torch.load(folder / OPTIMIZER_NAME, map_location="cpu", weights_only=True)
+            )
             self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))
         elif any(
             folder.glob("rng_state*.pth")
@@ -264,22 +280,18 @@ class PolicyTrainer(Trainer):
 
     def _load_best_model(self) -> None:
         best = Path(self.state.best_model_checkpoint)
-        if (folder := _our_folder(best)) is None:
+        if (ours := trainer_folders.our_part(best)) is None:
             raise CheckpointError(
                 f"The best checkpoint, {best}, was saved without a policy, so it cannot be loaded into "
                 "the wrapped model. Training is complete: load that folder with from_pretrained."
             )
-        load_checkpoint(folder, self.model)
+        self._policy_load(ours, None)
 
-
-def _our_folder(checkpoint: Path) -> Path | None:
-    return next(
-        (checkpoint / name for name in (STATE_FOLDER, WEIGHTS_FOLDER) if (checkpoint / name).exists()), None
-    )
-
-
-def _refuse_on_shards(*args: Any, **kwargs: Any) -> NoReturn:
-    raise PolicyError(
-        "This rank holds only shards of the model. Call trainer.save_model(path) on every rank. "
-        "To merge adapters, load that folder with peft."
-    )
+    def _policy_load(self, path: Path, optimizer: Any) -> Checkpoint:
+        runtime = runtime_of(self.model)
+        saved = Checkpoint(path, runtime, optimizer)
+        with runtime.world.together():
+            if runtime.world.rank == 0:
+                trainer_folders.require_same_weights(path.parent, (saved.extra or {}).get("weights"))
+        saved.load()
+        return saved

@@ -13,9 +13,12 @@ from torch import Tensor
 BLOCK = 1 << 30  # indices are int32, so each block of a huge tensor has a key of its own
 
 
-def dither_step(reload: int) -> int:
-    """The step that keys a load's dither. Updates count from 1, and -1 is for converting loaded moments."""
-    return 0 if reload == 0 else -1 - reload
+def load_step(updates: int, loads: int) -> int:
+    """The step that keys the noise of a model's `loads`th load since its update number `updates`.
+
+    Updates count from 1, wrapping is 0, and -1 is for converting loaded moments.
+    """
+    return 0 if updates == loads == 0 else -1 - loads - (updates << 32)
 
 
 def chunks(start: int, stop: int, limit: int) -> Iterator[tuple[int, int]]:

@@ -1,10 +1,9 @@
 """A moving average of the weights, which keeps moving where a plain one would be rounded to a halt."""
 
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +18,19 @@ from precisionwrap.shards.shard import Shard
 
 Operands = tuple[Tensor, Tensor | None, Tensor, Tensor | None]  # of `averaging.move`, all flat
 
-_alive: weakref.WeakSet["Ema"] = weakref.WeakSet()
+
+class Average(NamedTuple):
+    """All that there is to save of an `Ema`."""
+
+    values: Mapping[Shard, Tensor]  # this rank's range of each trainable weight's average, flat
+    decay: float
+    dtype: torch.dtype
+    updates: int
+
+
+class _Waiting(NamedTuple):
+    average: Average
+    loaded_at: int  # the model's count of updates
 
 
 class Ema:
@@ -47,7 +58,13 @@ class Ema:
             s: torch.zeros_like(s.local, dtype=average_dtype(s.plan, self._dtype)) for s in trainable
         }
         self._follow(rate=1.0)
-        _alive.add(self)
+        self._runtime.emas[self] = None
+        # A resumed run may make its average as late as the end of its first step.
+        waiting = self._runtime.waiting_averages
+        if waiting and self._runtime.updates <= waiting[0].loaded_at + 1:
+            self.restore(waiting.pop(0).average)
+        else:
+            waiting.clear()
 
     @property
     def decay(self) -> float:
@@ -91,6 +108,21 @@ class Ema:
         """Whether it holds more than the weights that it started from."""
         return self._updates > 0
 
+    def belongs_to(self, runtime: Runtime) -> bool:
+        return self._runtime is runtime
+
+    def saved(self) -> Average:
+        return Average(self._values, self._decay, self._dtype, self._updates)
+
+    def restore(self, saved: Average) -> None:
+        self.decay, self._updates = saved.decay, saved.updates
+        for shard, average in self._values.items():
+            values = saved.values[shard]
+            if values.dtype == average.dtype:
+                average.copy_(values)
+            else:
+                self._move("loaded", 1.0, {shard: (average, None, values.to(average.device), None)})
+
     def restart(self) -> None:
         """Start again from the model's weights."""
         self._follow(rate=1.0)
@@ -129,13 +161,19 @@ def average_dtype(tensor: TensorPlan, asked: torch.dtype) -> torch.dtype:
     return torch.float32 if tensor.kept else asked
 
 
-def emas_of(runtime: Runtime) -> list[Ema]:
-    return [ema for ema in _alive if ema._runtime is runtime]
+def hand_over(runtime: Runtime, averages: Sequence[Average]) -> None:
+    """Fill the model's `Ema`s in the order of their making. What is left waits for those that it is yet to make."""
+    emas = list(runtime.emas)
+    for ema, average in zip(emas, averages, strict=False):
+        ema.restore(average)
+    for ema in emas[len(averages) :]:
+        ema.restart()
+    runtime.waiting_averages = [_Waiting(average, runtime.updates) for average in averages[len(emas) :]]
 
 
 def averages_of(runtime: Runtime) -> list[torch.dtype]:
     """The dtype of each `Ema` that the model has."""
-    return [ema._dtype for ema in emas_of(runtime)]
+    return [ema._dtype for ema in runtime.emas]
 
 
 class _Backup:

@@ -135,6 +135,10 @@ class Footprint:
         return self._size(bytes_of, self._trainable)
 
 
+def amount(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
 def _state_bytes(optimizer: Optimizer, tensor: TensorPlan) -> int:
     param = tensor.get()
     if param.is_meta or kind_of(optimizer) is not Kind.UNKNOWN or torchao.is_its_optimizer(optimizer):

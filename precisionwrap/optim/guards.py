@@ -37,8 +37,17 @@ def refuse_stale(param: Tensor) -> None:
         )
 
 
+def is_of_bitsandbytes(optimizer: Optimizer) -> bool:
+    return any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__)
+
+
 def refuse_shape_dependent(optimizer: Optimizer, runtime: Runtime) -> None:
     """For an optimizer that is about to step the parameters themselves."""
+    if runtime.backend.is_sharded and is_of_bitsandbytes(optimizer):
+        raise PolicyError(
+            f"bitsandbytes' {type(optimizer).__name__} cannot step {runtime.backend.config.name}'s shards. For 8-bit "
+            'moments use torch.optim.AdamW under bf16_8bit, or keep this optimizer and pass backend="ddp".'
+        )
     if runtime.backend.keeps_shapes or isinstance(optimizer, kinds.ELEMENTWISE):
         return
     if getattr(optimizer, "elementwise", torchao.is_its_optimizer(optimizer)):

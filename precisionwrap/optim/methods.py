@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from precisionwrap.errors import PolicyError
 from precisionwrap.libraries import torchao
 from precisionwrap.optim import rules
+from precisionwrap.optim.guards import is_of_bitsandbytes
 from precisionwrap.optim.kinds import Kind, kind_of
 from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.policy import Policy, has_update_rule
@@ -56,6 +57,11 @@ def refuse_int8(optimizer: Optimizer, tensors: Iterable[TensorPlan]) -> None:
 
 
 def _way_out(optimizer: Optimizer, plain_policy: str) -> str:
+    if is_of_bitsandbytes(optimizer):
+        return (
+            "bitsandbytes' optimizers round in their own way. Use torch.optim.AdamW, whose moments bf16_8bit holds "
+            f'in 8 bits, or keep this one with backend="ddp" under {plain_policy}.'
+        )
     if torchao.is_its_optimizer(optimizer):
         return (
             "torchao's optimizers round weights and moments in their own way. Use torch.optim.AdamW, whose "

@@ -1,6 +1,7 @@
 """The optimizer that `wrap_optimizer` returns: unscale, check, clip, update."""
 
 import math
+import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +17,7 @@ from precisionwrap.backends import Backend
 from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, some, warn
 from precisionwrap.libraries import torchao
-from precisionwrap.optim import guards, stock_averages
+from precisionwrap.optim import guards, schedulers, state_dicts, stock_averages
 from precisionwrap.optim.clip import limit_of_step
 from precisionwrap.optim.early import EarlyStep, require_pieces
 from precisionwrap.optim.growth import Growth, multiply_by_gates
@@ -90,6 +91,12 @@ class WrappedOptimizer(Optimizer):
         for runtime in runtimes:
             runtime.scaler = runtimes[0].scaler
             runtime.optimizers.update(dict.fromkeys(optimizers, True))
+        for inner in optimizers:
+            vars(inner)[state_dicts.WRAPPER] = weakref.ref(self)
+            if (loaded := vars(inner).pop(state_dicts.WRAPPER_STATE, None)) is not None:
+                self.load_own_state(loaded)
+        if len(optimizers) > 1:
+            schedulers.watch_momentum_cycles()
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -161,6 +168,7 @@ class WrappedOptimizer(Optimizer):
         """For a framework that calls backward itself: it does so inside this, on the tensor that this gives."""
         for runtime in self._runtimes:
             runtime.gradients.check_averaging(average)
+            runtime.gradients.count_together("a backward")
         scale = self._runtimes[0].scaler.take()
         factor = scale if average else scale * self._ranks_averaged_over()
         for runtime in self._runtimes:
@@ -304,26 +312,34 @@ class WrappedOptimizer(Optimizer):
             self._growth.load_state_dict(state.get("running_norms", []))
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state, for the same layout. `save_checkpoint` writes one that loads anywhere."""
-        hidden = {
-            i: shard.hidden for i, (_, shard) in enumerate(self._homes.values()) if shard.hidden is not None
-        }
-        inner = [optimizer.state_dict() for optimizer in self.optimizers]
-        return {**inner[0], "precisionwrap": {**self.own_state(), "hidden": hidden, "others": inner[1:]}}
+        """This rank's state, which says what it covers. `save_checkpoint` writes one that loads anywhere."""
+        saved = [inner.state_dict() for inner in self.optimizers]
+        return saved[0] if len(saved) == 1 else state_dicts.joined(saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load the model's weights first: that resets master24's hidden bits, and this restores them."""
+        """Takes this rank's own state, or a whole one. The model's weights may be loaded before or after."""
+        if state_dicts.RECORD in state_dict:
+            self._load_format_2(state_dict)
+        elif len(self.optimizers) == 1:
+            self.optimizers[0].load_state_dict(state_dict)
+        else:
+            for inner, own in zip(
+                self.optimizers, state_dicts.parted(state_dict, self.optimizers), strict=True
+            ):
+                inner.load_state_dict(own)
+
+    def _load_format_2(self, state_dict: dict[str, Any]) -> None:
+        """It is the first optimizer's state, with all the rest under one more key."""
         first = dict(state_dict)
-        ours = first.pop("precisionwrap", None)
-        saved = [first, *(ours["others"] if ours else [])]
+        ours = first.pop(state_dicts.RECORD)
+        saved = [first, *ours["others"]]
         if len(saved) != len(self.optimizers):
             raise PolicyError(
                 f"The state is of {len(saved)} optimizers, but this one wraps {len(self.optimizers)}."
             )
-        for part, state in zip(self._parts(), saved, strict=True):
-            part.load_state_dict(state)
-        if ours:
-            self.load_own_state(ours)
-            for index, (_, shard) in enumerate(self._homes.values()):
-                if shard.hidden is not None and index in ours["hidden"]:
-                    shard.hidden.copy_(ours["hidden"][index])
+        for inner, own in zip(self.optimizers, saved, strict=True):
+            inner.load_state_dict(state_dicts.as_format_2(own))
+        self.load_own_state(ours)
+        for index, (runtime, shard) in enumerate(self._homes.values()):
+            if shard.hidden is not None and index in ours["hidden"]:
+                runtime.offer_hidden_bits(shard, ours["hidden"][index], check=None)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precisionwrap.base import torch_private
-from precisionwrap.base.nested import map_tensors
 from precisionwrap.errors import PolicyError
 from precisionwrap.optim import elementwise, exchange, guards, per_tensor, state, stock, subset, update
 from precisionwrap.optim.kinds import Kind, kind_of
@@ -103,18 +101,6 @@ class Part:
         for shard in shards:
             state.take_back(self.optimizer, shard)
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(saved)
-        if not has_update_rule(self.policy):
-            return
-        # torch has just cast the state to its weight's dtype, which is not the one that it is held in.
-        indices = [index for group in saved["param_groups"] for index in group["params"]]
-        for param, index in zip(guards.params_of(self.optimizer), indices, strict=True):
-            for key, value in saved["state"].get(index, {}).items():
-                if key != "step":
-                    device = value.device if key in state.HOST_COUNTERS else param.device
-                    self.optimizer.state[param][key] = _copied_to(device, value)
-
     @property
     def _device(self) -> torch.device:
         return self.runtimes[0].world.device
@@ -169,10 +155,6 @@ def _make_part(optimizer: Optimizer, runtimes: list[Runtime], groups: dict[Shard
         for shard in groups:
             state.adopt(optimizer, shard)
     return Part(optimizer, runtimes, list(groups), groups, method, steps_in_pieces=is_known)
-
-
-def _copied_to(device: torch.device, value: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.to(device, copy=True), value)
 
 
 def _home(param: Tensor, homes: Homes) -> tuple[Runtime, Shard]:

@@ -25,8 +25,9 @@ SIZE = "exp_avg_sq_size"  # of 8-bit moments
 _COUNTERS = (*HOST_COUNTERS, "eta", "mu", SIZE)
 
 
-def is_moment(key: str, value: Any, param: Tensor) -> bool:
-    return isinstance(value, Tensor) and value.shape == param.shape and key not in _COUNTERS
+def is_moment(key: str, value: Any, like: Tensor | torch.Size) -> bool:
+    shape = like.shape if isinstance(like, Tensor) else like
+    return isinstance(value, Tensor) and value.shape == shape and key not in _COUNTERS
 
 
 def is_device_tensor(value: Any) -> bool:

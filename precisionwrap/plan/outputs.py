@@ -8,6 +8,7 @@ from precisionwrap.libraries import peft
 from precisionwrap.plan.quantised import is_quantised
 from precisionwrap.policy import Policy
 
+ITSELF = "."  # names a model that is just one linear layer, as a part of a LightningModule may be
 _PEFT_PREFIX = "base_model.model."
 
 
@@ -18,6 +19,8 @@ def find_outputs(model: nn.Module, policy: Policy) -> dict[nn.Module, str]:
     named = {name: modules.unwrapped(module) for name, module in modules.named_modules(model)}
     if peft.is_its_model(modules.unwrapped(model)):  # so that `lm_head` serves with adapters and without
         named |= {name.removeprefix(_PEFT_PREFIX): module for name, module in named.items()}
+    if _is_linear(modules.unwrapped(model)):
+        named[ITSELF] = modules.unwrapped(model)
     found: dict[nn.Module, str] = {}
     for glob in policy.keep_fp32.outputs:
         for name in sorted(modules.matching("keep_fp32.outputs", glob, named, model)):

@@ -35,6 +35,7 @@ class TensorPlan:
     seen_in: torch.dtype | None = None
     narrows_stochastically: bool = False  # when it is given values that its storage cannot hold
     is_buffer: bool = False
+    is_late: bool = False  # a buffer that the model made after it was wrapped
     trainable: bool = False
     quantised: bool = False
     opaque: bool = False  # a quantised tensor subclass, whose memory layout is its own
@@ -100,12 +101,22 @@ class Plan:
     kept: dict[nn.Module, Returns]  # the outermost kept modules, and the dtype that each returns
     casts_inputs: dict[nn.Module, str]  # each leaf, and the weight whose dtype its inputs take
     fp32_outputs: list[nn.Module]  # linear layers that return their product unrounded
-    saved_order: list[str]  # every tensor's names, as a state dict would list them
     notes: list[str] = field(default_factory=list)
 
     @property
     def tensors(self) -> list[TensorPlan]:
         return self.params + self.buffers
+
+    def notice_buffers(self, model: nn.Module) -> None:
+        """A model may fill, add or drop a buffer at any time. One that it adds keeps the dtype that it has."""
+        known = {tuple(buffer.slots): buffer for buffer in self.buffers}
+        self.buffers = [
+            known.get(tuple(slots))
+            or TensorPlan(
+                slots, buffer.shape, buffer.dtype, buffer.dtype, buffer.dtype, is_buffer=True, is_late=True
+            )
+            for buffer, slots in modules.held(model, buffers=True)
+        ]
 
 
 def make_plan(
@@ -143,23 +154,7 @@ def make_plan(
 
     outermost: dict[nn.Module, Returns] = {}
     _find_outermost(model, kept, outermost)
-    return Plan(
-        params,
-        buffers,
-        units,
-        outermost,
-        _leaves_to_cast(model, policy, kept),
-        list(outputs),
-        _saved_order(model),
-    )
-
-
-def _saved_order(model: nn.Module) -> list[str]:
-    return [
-        f"{path}.{name}" if path else name
-        for path, module in modules.named_modules(model)
-        for name in (*torch_private.parameters_of(module), *torch_private.buffers_of(module))
-    ]
+    return Plan(params, buffers, units, outermost, _leaves_to_cast(model, policy, kept), list(outputs))
 
 
 def start_like(plan: Plan, trained: Plan) -> None:

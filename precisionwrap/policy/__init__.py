@@ -245,7 +245,8 @@ class BackendConfig:
     """How the model is spread over the ranks. It changes memory and speed, never the arithmetic.
 
     Attributes:
-        name: `single`, `ddp`, `fsdp1` or `fsdp2`. `auto` is `single` for one process, else `fsdp2`.
+        name: `single`, `ddp`, `fsdp1` or `fsdp2`. `auto` is `single` for one process. On several it is `ddp` if
+            the model fits and nothing asks for sharding, and else `fsdp2`.
         shard: `zero3` frees gathered weights after forward; `zero2` keeps them for backward.
         units: Globs of modules to shard on their own, beside the repeated blocks.
         unused_params: Ranks may use different parameters, as in a mixture of experts.

@@ -62,10 +62,16 @@ def load_policy(source: PolicySource, **overrides: Any) -> Policy:
 
 
 def load_backend(source: BackendSource, world_size: int) -> BackendConfig:
-    """A backend's config, with `auto` decided."""
+    """A backend's config for a loop of ours, which works on shards. There `auto` is `fsdp2` on several ranks."""
+    config = read_backend(source, world_size)
+    return dataclasses.replace(config, name="fsdp2") if config.name == "auto" else config
+
+
+def read_backend(source: BackendSource, world_size: int) -> BackendConfig:
+    """A backend's config. On several ranks, `auto` is left to be decided by the model."""
     config = _build({"name": source} if isinstance(source, str) else source, BackendConfig, "backend")
-    if config.name == "auto":
-        return dataclasses.replace(config, name="single" if world_size == 1 else "fsdp2")
+    if config.name == "auto" and world_size == 1:
+        return dataclasses.replace(config, name="single")
     if config.name == "single" and world_size > 1:
         raise PolicyError(
             f"backend is 'single', but this job has {world_size} ranks, which would train apart. "

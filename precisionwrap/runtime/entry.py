@@ -19,6 +19,7 @@ from precisionwrap.errors import PolicyError, closest
 from precisionwrap.runtime.runtime import ATTRIBUTE, Runtime
 
 Handler = Callable[..., Any]  # takes the model, the function that it replaces, and the call's arguments
+_NEED_WHOLE_WEIGHTS = ("save_pretrained", "push_to_hub", "merge_and_unload", "merge_adapter")
 
 
 def check_methods(model: nn.Module, methods: str | Iterable[str]) -> tuple[str, ...]:
@@ -47,6 +48,11 @@ def install_entries(runtime: Runtime, methods: tuple[str, ...]) -> None:
     # `model(...)` has an entry of its own, which holds even if other code replaces `forward`.
     handlers: dict[str, Handler] = dict.fromkeys((*torch_private.CALL_ATTRIBUTES, "forward"), call)
     handlers |= {"generate": _generate, "zero_grad": _zero_grad}
+    handlers |= {"state_dict": _state_dict, "load_state_dict": _load_state_dict}
+    if runtime.backend.is_sharded:
+        handlers |= dict.fromkeys(_NEED_WHOLE_WEIGHTS, _refuse_on_shards)
+    if not runtime.backend.keeps_shapes:
+        handlers |= dict.fromkeys(("named_parameters", "named_buffers"), _without_wrapper_names)
     handlers |= {name: functools.partial(_call_method, name) for name in methods if name != "forward"}
     for name, handler in handlers.items():
         own = getattr(model, name, None)
@@ -92,6 +98,36 @@ def _zero_grad(model: nn.Module, function: Callable[..., Any], /, *args: Any, **
     runtime = getattr(model, ATTRIBUTE)
     with nullcontext() if runtime is None else runtime.gradients.clearing(runtime.shards()):
         function(*args, **kwargs)
+
+
+def _state_dict(model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    runtime = getattr(model, ATTRIBUTE)
+    return (
+        function(*args, **kwargs) if runtime is None else runtime.state_dicts.save(function, *args, **kwargs)
+    )
+
+
+def _load_state_dict(model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    runtime = getattr(model, ATTRIBUTE)
+    return (
+        function(*args, **kwargs) if runtime is None else runtime.state_dicts.load(function, *args, **kwargs)
+    )
+
+
+def _refuse_on_shards(model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("state_dict") is not None:  # the caller has gathered the weights
+        return function(*args, **kwargs)
+    raise PolicyError(
+        "This rank holds only shards of the model. On every rank, call export(model, path), or under a Trainer "
+        'trainer.save_model(path). To merge adapters, load that folder with peft. Or pass backend="ddp".'
+    )
+
+
+def _without_wrapper_names(
+    model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    for name, tensor in function(*args, **kwargs):
+        yield modules.clean(name), tensor
 
 
 def _entry(model: nn.Module, name: str, own: Any, handler: Handler) -> Callable[..., Any]:

@@ -20,6 +20,11 @@ from precisionwrap.runtime.early import EarlyUse
 from precisionwrap.runtime.usage import Usage
 from precisionwrap.shards.shard import Shard
 
+_SAME_COUNT = (
+    "Under reproducible, all ranks must run the same number of micro-batches in a step. Give a rank that has too "
+    "few any other one, with its loss multiplied by zero."
+)
+
 
 class Phase(Enum):
     READY = auto()  # the gradients, if there are any, are averaged over ranks
@@ -54,6 +59,7 @@ class Gradients:
         inner_units = plan.units[:-1] if policy.update_in_backward else []
         self.early = EarlyUse(backend, inner_units, self.accumulator)
         self.usage = Usage(backend, self.trainable)
+        self._compares_counts = policy.reproducible
         self.phase = Phase.READY
         self.loop_clips = False  # whether the script or its framework decides on clipping, as far as is known
         self.wants_sync = True  # false under no_sync
@@ -72,8 +78,24 @@ class Gradients:
         self.notice_failure()
         self.early.progress.before_forward()
         if torch.is_grad_enabled():
+            if self._backend.is_sharded and not torch_private.in_backward():
+                self.count_together("a forward")
             self._is_last = self.wants_sync
             self._syncs = self.wants_sync or self.accumulator.needs_every_sync
+
+    @contextmanager
+    def without_sync(self, enabled: bool = True) -> Iterator[None]:
+        before = self.wants_sync
+        self.wants_sync = before and not enabled
+        try:
+            yield
+        finally:
+            self.wants_sync = before
+
+    def count_together(self, event: str) -> None:
+        """Under `reproducible` every micro-batch is collective. In the first step, ranks check that they agree."""
+        if self._compares_counts:
+            self._backend.meetings.meet(event, _SAME_COUNT)
 
     def begin_backward(self) -> bool:
         """Called each time autograd reaches the model. Returns whether this starts to write gradients."""
@@ -160,6 +182,9 @@ class Gradients:
     def finalize(self) -> None:
         """Make the gradients ready to use. Collective if the latest backward was local."""
         self.notice_failure()
+        if self._compares_counts and not torch_private.in_backward():
+            self.count_together("the end of the step")
+            self._compares_counts = self._averaged is None  # there has been no backward yet
         self._drop_failed()
         if self.phase is Phase.LOCAL:
             self._reduce_local()

@@ -21,7 +21,9 @@ from precisionwrap.runtime.frozen import FrozenWeights
 from precisionwrap.runtime.gradients import Gradients
 from precisionwrap.runtime.outside import OutsideUse
 from precisionwrap.runtime.scale import LossScaler
+from precisionwrap.runtime.state_dicts import StateDicts
 from precisionwrap.runtime.statistics import RunningStatistics
+from precisionwrap.shards import values
 from precisionwrap.shards.shard import Shard
 from precisionwrap.shards.values import Draw
 
@@ -40,7 +42,10 @@ class Runtime:
         self.called_from_inside: dict[
             str, bool
         ] = {}  # for each of `methods`, where its latest call came from
-        self.reloads = 0  # how often weights have been loaded since wrapping
+        self.reloads = 0  # how often weights have been loaded since their last update
+        self.was_widened = False  # whether a cast to fp32 has changed how they are stored
+        self.emas: WeakKeyDictionary[Any, None] = WeakKeyDictionary()  # the model's averages, oldest first
+        self.waiting_averages: list[Any] = []  # saved ones, for the `Ema`s that a resumed run is yet to make
         self.applied_average: dict[Shard, Tensor] | None = None  # inside `Ema.applied()`, and unrounded
         self.updates = 0  # how often any optimizer has updated the weights. It keys the rounding noise.
         # For `describe`: the optimizers that have been seen, and whether each is inside a wrapped one.
@@ -48,12 +53,14 @@ class Runtime:
         self._statistics = RunningStatistics(model, plan, self.world)
         self._wide_sums = wide_sums.Scope(policy)
         self._frozen = FrozenWeights(backend.shards, policy)
+        self._may_have_offers = False
         self._has_trained = False  # whether any call has run with gradients on
         backend.on_backward = self._on_backward
         for shard in backend.shards:
             registry.register(shard.param, self)
         for module in self.outside.weights:
             registry.register(module, self)
+        self.state_dicts = StateDicts(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the user's model holds `None` in this place, and so is outside the policy."""
@@ -89,7 +96,17 @@ class Runtime:
     @property
     def draw(self) -> Draw:
         """The noise of the latest load."""
-        return Draw(self.policy.seed, noise.dither_step(self.reloads))
+        return Draw(self.policy.seed, noise.load_step(self.updates, self.reloads))
+
+    def begin_load(self, call: str) -> None:
+        """Before `call` gives some weights new values."""
+        self.refuse_while_applied(call)
+        if self.running and self.backend.is_sharded:
+            raise PolicyError(
+                f"{call} was called inside forward, which has gathered the weights. Call it outside."
+            )
+        self.release()
+        self.reloads += 1
 
     def refuse_while_applied(self, call: str) -> None:
         """For a `call` that changes or saves the trained weights, which `Ema.applied()` has put aside."""
@@ -106,10 +123,19 @@ class Runtime:
 
     def before_step(self) -> None:
         """What any optimizer's step begins with. Collective."""
+        self._refuse_training_after_a_cast()
         self.finalize()
+        if self._may_have_offers:
+            self._may_have_offers = False
+            for shard in self.shards():
+                shard.offered = None
         self.gradients.usage.before_step()
         if not torch_private.in_backward():
             self._statistics.take_rank_0s()
+
+    def offer_hidden_bits(self, shard: Shard, bits: Tensor, check: Tensor | None) -> None:
+        self._may_have_offers = True
+        values.offer_hidden_bits(shard, bits, check)
 
     def note_step_of(self, held: Container[Shard]) -> None:
         """An optimizer is about to update those of the `held` shards that have a gradient."""
@@ -143,9 +169,17 @@ class Runtime:
         return torch.autocast(self.world.device.type, self.policy.autocast, cache_enabled=False)
 
     def _on_backward(self) -> None:
+        self._refuse_training_after_a_cast()
         self._wide_sums.cover_backward()
         if self.gradients.begin_backward() and not self._has_trained:
             self.outside.warn_of("This gradient comes from code that ran")
+
+    def _refuse_training_after_a_cast(self) -> None:
+        if self.was_widened:
+            raise PolicyError(
+                "The model has been cast to fp32, so it is no longer stored as its policy says, and cannot train "
+                "on. Cast it only before the last save. Earlier, use export(model, path, torch.float32)."
+            )
 
     def _check_frozen(self) -> None:
         shards = self.backend.shards
@@ -161,7 +195,7 @@ def count_update(runtimes: Sequence[Runtime]) -> int:
     """A number for an update of these models that none of them has had, whichever optimizers made the others."""
     count = 1 + max(runtime.updates for runtime in runtimes)
     for runtime in runtimes:
-        runtime.updates = count
+        runtime.updates, runtime.reloads = count, 0
     return count
 
 

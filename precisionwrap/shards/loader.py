@@ -25,7 +25,7 @@ class Loader:
     def __init__(
         self, plan: Plan, policy: Policy, world: World, stored: dict[str, Stored], weights: Weights
     ) -> None:
-        self._draw, self._world, self._stored = Draw(policy.seed, noise.dither_step(0)), world, stored
+        self._draw, self._world, self._stored = Draw(policy.seed, noise.load_step(0, 0)), world, stored
         self._wide: dict[TensorPlan, Tensor] = {}  # this unit's values that bf16 storage would cut short
         self._fill = weights if callable(weights) else None
         empty = set(world.gather([t.name for t in plan.tensors if t.get().is_meta])[0])

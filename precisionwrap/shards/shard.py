@@ -29,6 +29,7 @@ class Shard:
     unwrap: Callable[[Tensor], Tensor] = lambda tensor: tensor
     hidden: Tensor | None = field(init=False)  # master24's low bits
     dithered_in: torch.dtype | None = None  # the dtype in whose cells its starting values were spread out
+    offered: tuple[Tensor, Tensor | None] | None = None  # see `values.offer_hidden_bits`
 
     def __post_init__(self) -> None:
         self.hidden = torch.zeros_like(self.local, dtype=torch.int8) if self.plan.hidden_bits else None

@@ -100,12 +100,49 @@ def dither_together(shards: Sequence[Shard], draw: Draw, world: World) -> None:
             _dither(shard, whole, draw)
 
 
+def store_part(shard: Shard, part: Tensor, draw: Draw, dithered_in: torch.dtype | None = None) -> None:
+    """`store`, from the flat values of just this rank's range."""
+    store(shard, lambda start, stop: part[start - shard.start : stop - shard.start], draw, dithered_in)
+    _take_offered_bits(shard)
+
+
 def store_whole(shard: Shard, tensor: Tensor, draw: Draw) -> None:
     """Write and dither a weight that this rank has been given whole. It needs no other rank."""
     flat = tensor.reshape(-1)
-    store(shard, lambda start, stop: flat[start:stop], draw)
+    part = flat[shard.start : shard.stop]
+    if keeps_hidden_bits(shard, part):
+        return
+    store_part(shard, part, draw)
     if shard.plan.seen_in is not None and len(flat):
         _dither(shard, Survey.of(flat.split(_CPU_CHUNK if flat.is_cpu else _ACCELERATOR_CHUNK)), draw)
+    _take_offered_bits(shard)
+
+
+def keeps_hidden_bits(shard: Shard, part: Tensor) -> bool:
+    """Whether these are the very values that a `master24` weight shows, so that loading them changes nothing."""
+    if shard.hidden is None or part.dtype != torch.bfloat16:
+        return False
+    return len(part) > 0 and torch.equal(shard.local, part.to(shard.local.device))
+
+
+def offer_hidden_bits(shard: Shard, bits: Tensor, check: Tensor | None) -> None:
+    """Hidden bits from an optimizer's state, which may be loaded before the weights that they belong to.
+
+    `check` has the low byte of each of those weights. The offer stands until the next step.
+    """
+    shard.offered = bits.cpu(), None if check is None else check.cpu()
+    _take_offered_bits(shard)
+
+
+def low_bytes(shard: Shard) -> Tensor:
+    return shard.local.view(torch.int16).to(torch.int8)
+
+
+def _take_offered_bits(shard: Shard) -> None:
+    if shard.offered is not None and shard.hidden is not None:
+        bits, check = shard.offered
+        if check is None or torch.equal(low_bytes(shard).cpu(), check):
+            shard.hidden.copy_(bits)
 
 
 def _dither(shard: Shard, whole: Survey, draw: Draw) -> None:

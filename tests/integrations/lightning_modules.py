@@ -69,6 +69,25 @@ class Regressor(Base):
         ]
 
 
+class Filtering(Regressor):
+    """Leaves a frozen layer out of its checkpoints, and keeps only the keys that it knows."""
+
+    def __init__(self):
+        super().__init__()
+        self.strict_loading = False
+        self.net.first.requires_grad_(False)
+
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["net.first.weight"]
+        checkpoint["state_dict"] = {name: tensor.cpu() for name, tensor in checkpoint["state_dict"].items()}
+
+    def on_load_checkpoint(self, checkpoint):
+        keys = ("state_dict", "optimizer_states", "lr_schedulers", "loops", "epoch", "global_step")
+        known = {key: checkpoint[key] for key in keys}
+        checkpoint.clear()
+        checkpoint.update(known)
+
+
 class Adversaries(Base):
     def __init__(self):
         super().__init__()

@@ -125,6 +125,57 @@ def test_an_average_of_16_bit_weights_is_held_in_fp32_through_validations(tmp_pa
     assert weight.dtype == torch.float32 and (weight != weight.bfloat16()).all()
 
 
+@on_ranks("single", "fsdp2")
+def test_all_averages_resume_in_the_order_of_their_making(backend, tmp_path):
+    from lightning.pytorch.callbacks import Callback
+
+    class Averages(Callback):
+        def on_fit_start(self, trainer, module):
+            self.emas = [pw.Ema(module, 0.5)]
+
+        def on_train_batch_end(self, trainer, module, *_):
+            self.emas += [pw.Ema(module, 0.9, "bfloat16")] if len(self.emas) == 1 else []
+            for ema in self.emas:
+                ema.update()
+
+    ends = []
+    for resume in (None, tmp_path / "0" / "epoch=0.ckpt"):
+        module, trainer = (
+            helpers().Regressor(),
+            helpers().trainer(tmp_path / str(len(ends)), "fp32", backend, -1),
+        )
+        trainer.callbacks.append(callback := Averages())
+        trainer.fit(module, helpers().loader(0), ckpt_path=resume)
+        ends.append([])
+        for ema in callback.emas:
+            with ema.applied():
+                ends[-1].append(pw.full_state_dict(module))
+    for unbroken, resumed in zip(*ends, strict=True):
+        assert_identical(resumed, unbroken)
+
+
+@on_ranks("single")
+def test_weights_that_a_hook_puts_into_the_file_are_the_ones_that_resume(tmp_path):
+    def zero_the_bias(checkpoint):
+        checkpoint["state_dict"]["net.last.bias"] = torch.zeros(4)
+
+    fit("Regressor", tmp_path, "fp32_master", keep=-1)
+    module, trainer = helpers().Regressor(), helpers().trainer(tmp_path / "again", "fp32_master")
+    module.on_load_checkpoint = zero_the_bias
+    trainer.fit(module, helpers().loader(0), ckpt_path=tmp_path / "epoch=1.ckpt")
+    assert not module.net.last.bias.any() and trainer.optimizers[0].state
+
+
+@on_ranks("single")
+def test_fp32_outputs_under_manual_optimization(tmp_path):
+    module = helpers().Adversaries()
+    module.critic = torch.nn.Linear(4, 1)
+    policy = pw.load_policy("bf16_sr", keep_fp32={"outputs": ["generator.last", "critic"]}, output_dtype=None)
+    helpers().trainer(tmp_path, policy, limit_train_batches=1).fit(module, helpers().loader(0))
+    x = torch.ones(1, 4, device=module.device)
+    assert module.generator(x).dtype == module.critic(x).dtype == torch.float32
+
+
 @on_ranks("fsdp1", "fsdp2")
 def test_what_shards_cannot_do_is_refused_at_the_start(backend, tmp_path):
     from lightning.pytorch import callbacks

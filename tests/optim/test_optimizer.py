@@ -79,6 +79,25 @@ def test_schedulers_drive_it(policy, on_inner):
     assert isinstance(optimizer, optim.Optimizer) and pw.full_state_dict(model)["w"].item() == 1 - 0.4375
 
 
+@on_ranks("single")
+def test_cycling_the_momentum_of_unlike_optimizers_names_the_ways_out():
+    model = pw.wrap_model(torch.nn.Linear(2, 2), "fp32")
+    optimizer = pw.wrap_optimizer([optim.Muon([model.weight]), optim.AdamW([model.bias])], model)
+    with pytest.raises(pw.PolicyError, match="Muon and AdamW have one each.*cycle_momentum=False"):
+        optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
+    optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9, cycle_momentum=False)
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.004] * 2)
+
+
+@on_ranks("fsdp1", "fsdp2", policy=["fp32_master", "bf16_sr"])
+def test_bitsandbytes_optimizers_on_shards_are_sent_to_bf16_8bit_or_ddp(backend, policy):
+    import bitsandbytes
+
+    model = pw.wrap_model(torch.nn.Linear(2, 2), policy, backend)
+    with pytest.raises(pw.PolicyError, match='bf16_8bit.*backend="ddp"'):
+        pw.wrap_optimizer(bitsandbytes.optim.AdamW8bit(model.parameters()), model)
+
+
 @on_ranks()
 def test_lists_share_one_norm_over_exactly_the_parameters_held(backend):
     policy = pw.load_policy("fp16_master", loss_scale={"init": 64}, clip={"max_norm": 1.0})

@@ -7,7 +7,7 @@ each submodule is wrapped on its own, and the step stays outside.
 
 import dataclasses
 import glob
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
@@ -17,10 +17,11 @@ from torch import nn
 
 from precisionwrap.base import modules, torch_private
 from precisionwrap.errors import PolicyError, some
-from precisionwrap.integrations.handover import wrap_in_place
+from precisionwrap.plan.outputs import ITSELF, find_outputs
 from precisionwrap.plan.plan import make_plan
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.runtime.casting import cast_floats
+from precisionwrap.wrap import wrap
 from precisionwrap.wrapped import WrappedModel
 
 Parts = dict[str, WrappedModel]  # by the prefix of their names in the module's state dict
@@ -29,12 +30,13 @@ STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 def wrap_parts(module: Any, policy: Policy, backend: BackendConfig) -> Parts:
     if module.automatic_optimization:
-        return {"": wrap_in_place(module, policy, backend, methods=STEPS)}
+        return {"": wrap(module, policy, backend, methods=STEPS, framework_clips=True)}
     make_plan(module, policy, backend)  # refuses a pattern that matches nothing in the whole module
     parts = {name: part for name, part in _submodules(module) if modules.size(part)}
     _require_one_part_for_each_weight(module, parts)
+    outputs = find_outputs(module, policy)
     return {
-        f"{name}.": wrap_in_place(part, *_settings_for(name, part, policy, backend))
+        f"{name}.": wrap(part, *_settings_for(name, part, policy, backend, outputs), framework_clips=True)
         for name, part in parts.items()
     }
 
@@ -59,7 +61,7 @@ def _require_one_part_for_each_weight(module: nn.Module, parts: dict[str, nn.Mod
 
 
 def _settings_for(
-    prefix: str, part: nn.Module, policy: Policy, backend: BackendConfig
+    prefix: str, part: nn.Module, policy: Policy, backend: BackendConfig, outputs: Container[nn.Module]
 ) -> tuple[Policy, BackendConfig]:
     """The user's patterns speak of the whole module. These say the same of one part."""
     inside = [name for name, _ in modules.named_modules(part) if name]
@@ -78,6 +80,9 @@ def _settings_for(
         if any(fnmatchcase(prefix, name) for name in keep.names)
         else tuple(selected(keep.names)),
         classes=tuple(name for name in keep.classes if any(fnmatchcase(other, name) for other in present)),
+        outputs=tuple(
+            glob.escape(name) or ITSELF for name, member in modules.named_modules(part) if member in outputs
+        ),
     )
     units = [
         name

@@ -8,11 +8,13 @@ from typing import Any
 
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
+from precisionwrap.auto import choose_backend
 from precisionwrap.base import torch_private
 from precisionwrap.base.world import connect
 from precisionwrap.errors import PolicyError
@@ -22,7 +24,7 @@ from precisionwrap.integrations.lightning.parts import Parts, StepOutputs, wrap_
 from precisionwrap.optim.clip import clip_by_norm, clip_by_value
 from precisionwrap.optim.optimizer import WrappedOptimizer, wrap_optimizer
 from precisionwrap.policy import BackendConfig, Policy
-from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
+from precisionwrap.policy.sources import BackendSource, PolicySource, load_policy, read_backend
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.wrap import no_sync
 
@@ -55,6 +57,8 @@ class PolicyStrategy(DDPStrategy):
         self._policy, self._backend = load_policy(policy), backend
         checks.check_policy(self._policy)
         self._loaded_from: Any = None
+        self._loaded_names: set[str] = set()
+        self._latest_token: str | None = None
 
     @property
     def _wrapping(self) -> _Wrapping | None:
@@ -86,39 +90,42 @@ class PolicyStrategy(DDPStrategy):
         fitting = trainer.state.fn == TrainerFn.FITTING
         policy = self._policy
         checks.check_clipping(trainer, policy)
+        backend = self._chosen_backend(policy)
         if fitting:
-            checks.check_callbacks(trainer, load_backend(self._backend, self.world_size))
+            checks.check_callbacks(trainer, backend)
         if self._wrapping is None and self._layer_sync:
             self._layer_sync.apply(self.lightning_module)
         if fitting:
             self.setup_optimizers(trainer)
         if self._wrapping is None:
-            self._wrap(policy, self.optimizers if fitting else [])
-        else:
-            self._check_rewrap(policy)
+            self._wrap(policy, backend, self.optimizers if fitting else [])
         if fitting:
             models = list(self._parts.values())
             self.optimizers = [wrap_optimizer(optimizer, models) for optimizer in self.optimizers]
         self.model_to_device()
 
-    def _wrap(self, policy: Policy, optimizers: list[Any]) -> None:
-        module, world = self.lightning_module, connect()
+    def _chosen_backend(self, policy: Policy) -> BackendConfig:
+        world = connect()
         handover.require_same_ranks(
             world, self.root_device, self.world_size, "Set devices and num_nodes to match."
         )
-        backend = load_backend(self._backend, world.size)
+        asked = read_backend(self._backend, world.size)
+        if self._wrapping is None:
+            return choose_backend(asked, self.lightning_module, policy, world)
+        before, backend = self._wrapping.settings
+        if policy != before or (asked.name != "auto" and asked != backend):
+            raise PolicyError(
+                "The module is under another policy or backend already. Build it again, or load it from a checkpoint."
+            )
+        return backend
+
+    def _wrap(self, policy: Policy, backend: BackendConfig, optimizers: list[Any]) -> None:
+        module = self.lightning_module
         with handover.following_parameters(module, optimizers):
             parts = wrap_parts(module, policy, backend)
         dtype = policy.output_dtype if module.automatic_optimization else None
         outputs = None if dtype is None else StepOutputs(module, dtype)
         module._precisionwrap_parts = _Wrapping(parts, outputs, (policy, backend))
-
-    def _check_rewrap(self, policy: Policy) -> None:
-        assert self._wrapping is not None
-        if (policy, load_backend(self._backend, self.world_size)) != self._wrapping.settings:
-            raise PolicyError(
-                "The module is under another policy or backend already. Build it again, or load it from a checkpoint."
-            )
 
     def model_to_device(self) -> None:
         """Wrapping has moved the weights. This moves the rest, such as metrics."""
@@ -166,19 +173,28 @@ class PolicyStrategy(DDPStrategy):
     # Checkpoints
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if not any(runtime.backend.is_sharded for runtime in self._runtimes):
-            return super().lightning_module_state_dict()
-        return checkpoints.whole_state(self.lightning_module, self._parts)
+        with ExitStack() as stack:
+            for runtime in self._runtimes:
+                stack.enter_context(runtime.state_dicts.for_rank_0_only())
+            return self.lightning_module.state_dict()
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        return {}  # it goes into the folder
+        return {checkpoints.KEY: None}  # it goes into the folder, unless a hook drops this
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if checkpoint.get("optimizer_states"):
-            checkpoint[checkpoints.KEY] = checkpoints.save_training_state(
-                filepath, self._parts, self.optimizers
-            )
+        states = [state for state in checkpoint.get("optimizer_states", ()) if checkpoints.KEY in state]
+        token = None
+        # Hooks often run on rank 0 alone, and its file is the one that is written.
+        if self.broadcast(bool(states)):
+            token = checkpoints.save_training_state(filepath, self._parts, self.optimizers)
+        for state in states:
+            state[checkpoints.KEY] = token
         super().save_checkpoint(checkpoint, filepath, storage_options)
+        if self.is_global_zero:
+            # A file that is written in the background may still be the earlier one.
+            may_be_earlier = isinstance(self.checkpoint_io, AsyncCheckpointIO)
+            checkpoints.remove_earlier(filepath, {token, self._latest_token if may_be_earlier else None})
+        self._latest_token = token
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if (
@@ -194,18 +210,21 @@ class PolicyStrategy(DDPStrategy):
         return super().load_checkpoint(checkpoint_path, *args, **kwargs)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if self._parts:
-            checkpoints.load_whole_state(self.lightning_module, self._parts, checkpoint["state_dict"], strict)
-        else:
-            super().load_model_state_dict(checkpoint, strict)
+        self._loaded_names = set(checkpoint["state_dict"])
+        super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        if checkpoints.KEY in checkpoint:
-            token = checkpoint[checkpoints.KEY]
-            checkpoints.load_training_state(self._loaded_from, token, self._parts, self.optimizers)
-            return
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
-            handover.load_unwrapped_state(optimizer, state, self._runtimes[0])
+        tokens = {}
+        for index, (optimizer, state) in enumerate(
+            zip(self.optimizers, checkpoint["optimizer_states"], strict=False)
+        ):
+            if "param_groups" in state:  # from a run without a policy, or from a script's own hook
+                optimizer.load_state_dict(state)
+            elif token := checkpoints.token_of(checkpoint, state):
+                tokens[index] = token
+        checkpoints.load_training_state(
+            self._loaded_from, tokens, self._parts, self.optimizers, self._loaded_names
+        )
 
 
 class _PolicyPrecision(Precision):
