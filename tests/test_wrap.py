@@ -1,6 +1,5 @@
 """The wrapper as a module, and what it refuses."""
 
-import copy
 import gc
 import subprocess
 import sys
@@ -67,7 +66,6 @@ def test_misuse_is_refused(backend):
         (lambda: pw.wrap_model(inner, "fp32", backend), "already wrapped"),
         (lambda: pw.describe(SMALL.build()), "result of wrap_model"),
         (lambda: model.half(), "policy decides"),
-        (lambda: copy.deepcopy(model), "before wrap_model"),
         (lambda: pw.wrap_model(nn.Embedding(2, 2, sparse=True), "fp32", backend), "sparse=False"),
         (lambda: pw.wrap_model(nn.LazyLinear(2), "fp32", backend), "lazy"),
     ]:

@@ -55,8 +55,11 @@ class Meetings:
                 key, self._store.add(key, 1 if first == call else 1 + _DISAGREES), call, way_out
             )
             other = self._store.get(f"{key}/other").decode() if count > _DISAGREES else None
-        except dist.DistError:
-            raise PolicyError(_alone(call, "the rank that holds the group's store", way_out)) from None
+        except dist.DistError as error:
+            cause = str(error).partition("\n")[0]
+            raise PolicyError(
+                f"{call} needs every rank, but the group's store is lost, as when rank 0 has exited ({cause}). {way_out}"
+            ) from None
         if other is not None:
             raise PolicyError(f"One rank came to {first} while another came to {other}. {way_out}")
 
@@ -69,7 +72,7 @@ class Meetings:
             count = self._store.add(key, 0)
             missing = self._world.size - count % _DISAGREES
             if missing and gone is not None:
-                raise PolicyError(_alone(call, f"rank {gone}", way_out))
+                raise PolicyError(f"{call} needs every rank, but rank {gone} has exited. {way_out}")
             if missing and waited > PATIENCE_SECONDS and not has_warned:
                 has_warned = True
                 warn(
@@ -83,10 +86,6 @@ class Meetings:
             if _birth(pid) != birth:
                 return rank
         return int(self._store.get("exited")) if self._store.check(["exited"]) else None
-
-
-def _alone(call: str, who: str, way_out: str) -> str:
-    return f"{call} needs every rank, but {who} has exited. {way_out}"
 
 
 def _say_goodbye(store: dist.Store, rank: int) -> None:
