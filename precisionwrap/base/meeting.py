@@ -58,7 +58,8 @@ class Meetings:
         except dist.DistError as error:
             cause = str(error).partition("\n")[0]
             raise PolicyError(
-                f"{call} needs every rank, but the group's store is lost, as when rank 0 has exited ({cause}). {way_out}"
+                f"{call} needs every rank, but the group's store is lost, as when rank 0 has exited "
+                f"({cause}). {way_out}"
             ) from None
         if other is not None:
             raise PolicyError(f"One rank came to {first} while another came to {other}. {way_out}")
