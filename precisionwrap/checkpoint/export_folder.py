@@ -5,9 +5,9 @@ import json
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -30,7 +30,8 @@ class ExportFolder:
 
     def __init__(self, path: Path, world: World) -> None:
         self._path, self._writes = path, world.rank == 0
-        self._staged: dict[str, Path] = {}
+        self._staged: dict[Path, Path] = {}  # for each file, its hidden name
+        self._streams: dict[str, BinaryIO] = {}
         self._failure: OSError | None = None
 
     def append(self, name: str, content: bytes | Tensor) -> None:
@@ -41,52 +42,74 @@ class ExportFolder:
         if isinstance(content, Tensor):
             block = content.contiguous().cpu().view(torch.uint8).numpy()
         try:
-            if name not in self._staged:
-                self._begin(name)
-            with self._staged[name].open("ab") as file:
-                file.write(block)
+            # The file stays open, because a bucket mount uploads the whole of it at every close.
+            if name not in self._streams:
+                self._streams[name] = self._begin(name)
+            self._streams[name].write(block)
         except OSError as error:
             self._failure = error
 
     def commit(self) -> None:
-        """Give the files their names, and remove what is left of an earlier model's weights."""
+        """Give the files their names."""
         try:
             if self._failure:
                 raise self._failure
-            for staged in self._staged.values():
-                with staged.open("ab") as file:
-                    os.fsync(file.fileno())
-            for name, staged in self._staged.items():
-                staged.replace(self._path / name)
-            for stale in set(self._earlier_weights()):
-                stale.unlink()
+            for stream in self._streams.values():
+                stream.close()
+            move_into_place(self._staged)
         except OSError as error:
             raise CheckpointError(
-                f"{self._path} was not written: {error}. Free some space, or export elsewhere."
+                f"{self._path} was not written: {error}. Free some space, or export to another disk, which "
+                "must be able to rename a file."
             ) from None
 
     def discard(self) -> None:
         """Remove the files that have not been given their names."""
+        for stream in self._streams.values():
+            with contextlib.suppress(OSError):
+                stream.close()
         for staged in self._staged.values():
             with contextlib.suppress(OSError):
                 staged.unlink()
 
-    def _begin(self, name: str) -> None:
+    def _begin(self, name: str) -> BinaryIO:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise OSError(f"its file {name} would lie outside it")
         file = self._path / name
         file.parent.mkdir(parents=True, exist_ok=True)
-        self._staged[name] = file.with_name(f".{file.name}.partial")
-        self._staged[name].write_bytes(b"")
+        self._staged[file] = file.with_name(f".{file.name}.partial")
+        return self._staged[file].open("wb")
 
-    def _earlier_weights(self) -> Iterator[Path]:
-        """Files that hold the same model's weights in another number of parts, which a loader might prefer."""
-        written = {self._path / name for name in self._staged}
-        stems = {(file.parent, match[1]) for file in written if (match := _WEIGHTS.fullmatch(file.name))}
-        for folder, stem in stems:
-            for file in folder.iterdir():
-                if (match := _WEIGHTS.fullmatch(file.name)) and match[1] == stem and file not in written:
-                    yield file
+
+def move_into_place(staged: dict[Path, Path]) -> None:
+    """Give a model's files their names, and remove what is left of an earlier model's weights.
+
+    `staged` has, for each file, the one that holds its content. No call renames several files at once, so the
+    order sees to it that a loader finds no weights without their config, and no mix of two models' parts.
+    """
+    for source in staged.values():
+        with source.open("ab") as stream:
+            os.fsync(stream.fileno())
+    weights = [file for file in staged if _WEIGHTS.fullmatch(file.name)]
+    indexes = [file for file in weights if file.suffix == ".json"]
+    for file in staged:
+        if file not in weights:
+            staged[file].replace(file)
+    for index in indexes:
+        index.unlink(missing_ok=True)
+    for file in sorted(weights, key=lambda file: file in indexes):
+        staged[file].replace(file)
+    for stale in set(_earlier_weights(staged)):
+        stale.unlink()
+
+
+def _earlier_weights(written: Collection[Path]) -> Iterator[Path]:
+    """Files that hold the same model's weights in another number of parts, which a loader might prefer."""
+    stems = {(file.parent, match[1]) for file in written if (match := _WEIGHTS.fullmatch(file.name))}
+    for folder, stem in stems:
+        for file in folder.iterdir():
+            if (match := _WEIGHTS.fullmatch(file.name)) and match[1] == stem and file not in written:
+                yield file
 
 
 def split_file(

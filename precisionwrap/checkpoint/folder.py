@@ -1,4 +1,13 @@
-"""A checkpoint's folder: how it is published in one step, and how it is proved whole before it is read."""
+"""A checkpoint's folder: how it is published in one step, and how it is proved whole before it is read.
+
+    manifest.json             names the current data folder. Without it, the folder is no checkpoint.
+    data-XXXXXXXX/            is written in place, and never moved.
+    .data-XXXXXXXX.partial    a mark: that data folder is being written or deleted, unless it is the current one.
+
+A save ends by writing its manifest into its mark, and renaming that to manifest.json. A removal begins with the
+opposite rename. So wherever either is killed, each data folder is current and whole, or marked for the next save
+to delete. That takes no lock, and no rename or fsync of a folder, which bucket mounts and Lustre may lack.
+"""
 
 import contextlib
 import json
@@ -17,7 +26,7 @@ from precisionwrap.errors import CheckpointError
 FORMAT = 3
 MANIFEST = "manifest.json"
 STATE_FILE = "state.pt"
-_STAGING_INSIDE = ".checkpoint.partial"
+_MARK = re.compile(r"\.(data-[0-9a-f]{8})\.partial")
 
 Manifest = dict[str, Any]
 
@@ -34,49 +43,42 @@ class DamagedCheckpoint(CheckpointError):
 
 
 def publish(path: Path, manifest: Manifest, write: Callable[[Path], None], world: World) -> None:
-    """Have `write` fill a hidden data folder, and only then make it the checkpoint at `path`. Collective."""
-    staging = None
+    """Have `write` fill a new data folder, and only then make it the checkpoint at `path`. Collective."""
     try:
-        with world.together():
-            if world.rank == 0:
-                path = path.expanduser().resolve()
-                _refuse_foreign(path)
-                # A folder that exists may be the working directory or a mount, so it is never replaced.
-                staging = path / _STAGING_INSIDE if path.exists() else _hidden_sibling(path)
-                shutil.rmtree(staging, ignore_errors=True)  # left by a save that was killed
-                data = staging / f"data-{secrets.token_hex(4)}"
-                data.mkdir(parents=True)
-        data = world.from_rank_0(data if world.rank == 0 else path)
-        with world.together():
-            if not data.is_dir():
-                raise OSError(f"rank {world.rank} cannot see it, and all ranks must share one file system")
-        write(data)
-        files = _fingerprint_together(data, world)
-        with world.together():
-            if world.rank == 0:
-                _commit(path, data, {"format": FORMAT, "data": data.name, "files": files, **manifest})
+        with contextlib.ExitStack() as stack:
+            with world.together():
+                if world.rank == 0:
+                    path = path.expanduser().resolve()
+                    _refuse_foreign(path)
+                    stack.callback(_tidy, path, was_there=path.exists())
+                    data = _begin(path)
+            data = world.from_rank_0(data if world.rank == 0 else path)
+            with world.together():
+                if not _is_visible(data):
+                    raise OSError(
+                        f"rank {world.rank} cannot see it, and all ranks must share one file system"
+                    )
+            write(data)
+            files = _fingerprint_together(data, world)
+            with world.together():
+                if world.rank == 0:
+                    _commit(data, {"format": FORMAT, "data": data.name, "files": files, **manifest})
     except OSError as error:
         raise CheckpointError(
-            f"{path} was not saved: {error}. Earlier checkpoints are whole. Free some space, or save elsewhere."
+            f"{path} was not saved: {error}. Earlier checkpoints are whole. Free some space, or save to "
+            "another disk, which must be able to rename a file."
         ) from None
-    finally:
-        if staging is not None:
-            shutil.rmtree(staging, ignore_errors=True)
 
 
 def remove(path: Path) -> None:
-    """Delete a checkpoint. Whatever else has been put in its folder stays, and then so does the folder."""
-    if not is_checkpoint(path):
-        return
-    # Moved away first, so that a kill leaves no half of one under the checkpoint's name.
-    trash = _hidden_sibling(path)
-    shutil.rmtree(trash, ignore_errors=True)
-    trash.mkdir()
-    for own in [path / MANIFEST, *filter(_is_data_folder, path.iterdir())]:
-        own.rename(trash / own.name)
-    with contextlib.suppress(OSError):
-        path.rmdir()
-    shutil.rmtree(trash)
+    """Delete a checkpoint, or an unfinished one. Whatever else is in its folder stays, and then so does that."""
+    if is_checkpoint(path):
+        (path / MANIFEST).replace(_mark_of(path / _current_data(path)))
+        _sync_folder(path)
+    if is_unfinished(path):
+        _delete_marked(path)
+        with contextlib.suppress(OSError):
+            path.rmdir()
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -87,27 +89,83 @@ def is_checkpoint(path: Path) -> bool:
         return False
 
 
-def _is_data_folder(path: Path) -> bool:
-    """A name such as data-20240115 is not proof, so look inside."""
-    if not re.fullmatch(r"data-[0-9a-f]{8}", path.name) or not path.is_dir():
+def is_unfinished(path: Path) -> bool:
+    """Whether the folder is what a first save or a removal leaves while it runs, or when it is killed.
+
+    A checkpoint that has lost its manifest has no mark. That one is damaged, and not ours to delete.
+    """
+    if not path.is_dir():
         return False
-    names = set(os.listdir(path))
-    others = {name for name in names if not re.fullmatch(r"__\d+_\d+\.distcp", name)}
-    return others != names and others <= {".metadata", STATE_FILE}
-
-
-def _hidden_sibling(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
+    names = os.listdir(path)
+    return MANIFEST not in names and (not names or any(map(_MARK.fullmatch, names)))
 
 
 def _refuse_foreign(path: Path) -> None:
-    if not path.exists() or is_checkpoint(path):
-        return
-    if path.is_dir() and all(
-        entry.name == _STAGING_INSIDE or _is_data_folder(entry) for entry in path.iterdir()
-    ):
-        return  # It is empty, but for what a killed save has left.
-    raise CheckpointError(f"{path} exists and is not a checkpoint. Save to a new or empty folder.")
+    if path.exists() and not is_checkpoint(path) and not is_unfinished(path):
+        raise CheckpointError(f"{path} exists and is not a checkpoint. Save to a new or empty folder.")
+
+
+def _begin(path: Path) -> Path:
+    """Make a new data folder, with its mark."""
+    path.mkdir(parents=True, exist_ok=True)
+    _delete_marked(path)  # left by a save that was killed
+    data = path / f"data-{secrets.token_hex(4)}"
+    write_durably(_mark_of(data), b"")
+    data.mkdir()
+    return data
+
+
+def _is_visible(data: Path) -> bool:
+    """An NFS client remembers that a name was missing, until it reads the folder that now has it."""
+    for folder in reversed(data.parents):
+        if data.is_dir():
+            break
+        with contextlib.suppress(OSError):
+            os.listdir(folder)
+    return data.is_dir()
+
+
+def _commit(data: Path, manifest: Manifest) -> None:
+    path, mark = data.parent, _mark_of(data)
+    write_durably(mark, json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=1).encode())
+    if earlier := _current_data(path):
+        write_durably(_mark_of(path / earlier), b"")
+    _sync_folder(data)
+    mark.replace(path / MANIFEST)
+    _sync_folder(path)
+    _sync_folder(path.parent)
+
+
+def _tidy(path: Path, was_there: bool) -> None:
+    """After a save, delete the data that it has replaced, or its own if it failed. What stays is still marked."""
+    with contextlib.suppress(OSError):
+        _delete_marked(path)
+        # A folder that was there may be the working directory, or a mount.
+        if not was_there and is_unfinished(path):
+            path.rmdir()
+
+
+def _delete_marked(path: Path) -> None:
+    current = _current_data(path)
+    for name in os.listdir(path):
+        if match := _MARK.fullmatch(name):
+            if match[1] != current:
+                # A bucket's folder may vanish with its last file, and a save may not have made it yet.
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.rmtree(path / match[1])
+            (path / name).unlink()
+
+
+def _mark_of(data: Path) -> Path:
+    return data.with_name(f".{data.name}.partial")
+
+
+def _current_data(path: Path) -> str:
+    """The name of the data folder that the manifest names. Empty if there is no manifest."""
+    try:
+        return str(json.loads((path / MANIFEST).read_bytes())["data"])
+    except FileNotFoundError:
+        return ""
 
 
 def _fingerprint_together(data: Path, world: World) -> dict[str, dict[str, int]]:
@@ -120,24 +178,6 @@ def _fingerprint_together(data: Path, world: World) -> dict[str, dict[str, int]]
     return {name: entry for part in world.gather(mine) for name, entry in part.items()}
 
 
-def _commit(path: Path, data: Path, manifest: Manifest) -> None:
-    staged = data.parent / MANIFEST
-    write_durably(staged, json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=1).encode())
-    _sync_folder(data)
-    if path.exists():
-        # No call swaps two folders, but one swaps the manifest, and that says which data is current.
-        data.rename(path / data.name)
-        staged.replace(path / MANIFEST)
-        _sync_folder(path)
-        for old in filter(_is_data_folder, path.iterdir()):
-            if old.name != data.name:
-                shutil.rmtree(old, ignore_errors=True)
-    else:
-        _sync_folder(data.parent)
-        data.parent.replace(path)
-        _sync_folder(path.parent)
-
-
 def write_durably(file: Path, content: bytes) -> None:
     with file.open("wb") as stream:
         stream.write(content)
@@ -146,11 +186,13 @@ def write_durably(file: Path, content: bytes) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    """Make the names in it outlast a power cut. Disks that cannot do that refuse with all kinds of errors."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def verify(path: Path, world: World) -> tuple[Manifest, Path]:
@@ -170,6 +212,10 @@ def _read_manifest(path: Path) -> Manifest:
     try:
         content = file.read_bytes()
     except OSError as error:
+        if any(path.glob(".data-*.partial")) and isinstance(error, FileNotFoundError):
+            raise DamagedCheckpoint(
+                f"{path} is not a checkpoint, since its save did not finish", "Load an earlier one"
+            ) from None
         inside = sorted(found.parent for found in path.glob(f"*/{MANIFEST}"))
         way_out = (
             f"Name one in it, such as {inside[-1]}" if inside else "Name a folder that save_checkpoint wrote"
