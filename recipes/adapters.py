@@ -8,7 +8,7 @@ import torch
 from precisionwrap.errors import closest
 from recipes.config import LoraConfig
 from recipes.errors import RecipeError, explained
-from recipes.folder import staged, write_config
+from recipes.folder import is_filled, staged, write_config
 from recipes.job import Job
 
 
@@ -21,7 +21,7 @@ def locate_base(job: Job, base: Any) -> None:
         if (
             job.config.model.name is None
             and job.world.rank == 0
-            and not (job.folder.starts and folder.exists())
+            and not (job.folder.starts and is_filled(folder))
         ):
             write_config(job.folder.path, job.config)  # which shows a later run that the folder is a run's
             with staged(folder) as staging:

@@ -2,7 +2,8 @@
 
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 from precisionwrap.errors import PolicyError
 
@@ -45,3 +46,7 @@ def explained(problem: str, way_out: str, *kinds: type[Exception]) -> Iterator[N
         raise
     except kinds as error:
         raise RecipeError(f"{problem}: {brief(error)} {way_out}") from error
+
+
+def writing(path: Path) -> AbstractContextManager[None]:
+    return explained(f"{path} cannot be written", "Free some space, or give another output_dir.", OSError)

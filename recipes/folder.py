@@ -4,19 +4,19 @@ import itertools
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import yaml
 
 from precisionwrap.base.world import World
 from precisionwrap.checkpoint import folder as checkpoint_folder
+from precisionwrap.checkpoint.export_folder import move_into_place
+from recipes import disk
 from recipes.config import Config
-from recipes.errors import RecipeError, explained
-
-_LEFT_BY_A_KILL = re.compile(r"\.step-\d+\.partial|\.old-step-\d+")
+from recipes.errors import RecipeError, writing
+from recipes.ownership import Ownership
 
 
 class RunFolder:
@@ -33,23 +33,27 @@ class RunFolder:
         self.path = world.from_rank_0(config.output_dir)
         self.starts: list[Path] = []
         self.resume_from: Path | None = None
+        self._ownership = Ownership(self.path)
         self._inspect()  # now, to fail before the data is read
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Make the folder, and keep other jobs out of it. The lock ends with the process, however it ends."""
+        """Make the folder, keep other jobs out of it, and prove that a checkpoint can be saved there."""
         with ExitStack() as stack:
             with self._world.together():
                 if self._world.rank == 0:
-                    stack.callback(self._lock().release)
+                    disk.try_files(self.path)
+                    stack.enter_context(self._ownership.held())
+                    self._remove_unfinished_saves()
             self._inspect()  # again: the last holder may have saved since
-            with self._world.together():
-                if not (self.path / ".lock").exists():
-                    raise RecipeError(
-                        f"Rank {self._world.rank} cannot see {self.path}. Every rank writes its part of the "
-                        "model there, so put output_dir on a disk that all nodes share."
-                    )
+            disk.try_a_save(_home_of_checkpoints(self.path), self._world)
             yield
+
+    def require_still_ours(self) -> None:
+        """Raise if a later job has taken the folder. Collective."""
+        with self._world.together():
+            if self._world.rank == 0:
+                self._ownership.confirm()
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06d}"
@@ -70,22 +74,12 @@ class RunFolder:
                     for path in checkpoints(self.path):
                         if path.resolve() in damaged:
                             names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
-                            path.rename(next(name for name in names if not name.exists()))
+                            disk.move(path, next(name for name in names if not name.exists()))
 
-    def _lock(self) -> filelock.BaseFileLock:
+    def _remove_unfinished_saves(self) -> None:
         with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / ".lock")
-            try:
-                lock.acquire(blocking=False)
-            except filelock.Timeout:
-                raise RecipeError(
-                    f"Another job writes to {self.path}. Stop it, or give another output_dir."
-                ) from None
-            for unfinished in (self.path / "checkpoints").glob(".*"):
-                if _LEFT_BY_A_KILL.fullmatch(unfinished.name):
-                    shutil.rmtree(unfinished)
-        return lock
+            for path in filter(checkpoint_folder.is_unfinished, _step_folders(self.path)):
+                checkpoint_folder.remove(path)
 
     def _inspect(self) -> None:
         with self._world.together():
@@ -114,7 +108,7 @@ class RunFolder:
                 f"{self.path} holds checkpoints up to {own[-1].name}, which this run would overwrite. "
                 "Continue from the newest whole one with resume=true, move them away, or give another output_dir."
             )
-        if not own and (self.path / "model").exists():
+        if not own and is_filled(self.path / "model"):
             raise RecipeError(
                 f"{self.path} holds a finished run's model, and no checkpoint. Delete it, or give another "
                 "output_dir."
@@ -164,28 +158,48 @@ def _earlier_config(folder: Path) -> dict[str, Any]:
 
 
 def checkpoints(run: Path) -> list[Path]:
-    """Oldest first. A save appears under its name only when it is complete."""
-    folder = run / "checkpoints" if (run / "checkpoints").is_dir() else run
-    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    """Oldest first, without the saves that did not finish."""
+    return [path for path in _step_folders(run) if not checkpoint_folder.is_unfinished(path)]
+
+
+def _step_folders(run: Path) -> list[Path]:
+    found = [
+        path for path in _home_of_checkpoints(run).glob("step-*") if re.fullmatch(r"step-\d+", path.name)
+    ]
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
 
-def writing(path: Path) -> AbstractContextManager[None]:
-    return explained(f"{path} cannot be written", "Free some space, or give another output_dir.", OSError)
+def _home_of_checkpoints(run: Path) -> Path:
+    return run / "checkpoints" if (run / "checkpoints").is_dir() else run
 
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A folder to fill. A new one becomes `path` only when it is whole.
+    """A hidden folder to fill with a model's files. They move to `path` only when all are whole.
 
-    One that exists is filled in place, so that what a user has added to it stays.
+    They move one by one, so the disk need not rename a folder, and what a user has added to `path` stays.
     """
+    staging = path.with_name(f".{path.name}.new")
     with writing(path):
-        if path.exists():
-            yield path
-            return
-        staging = path.with_name(f".{path.name}.new")
         shutil.rmtree(staging, ignore_errors=True)  # left by a kill
         staging.mkdir()
-        yield staging
-        staging.rename(path)
+        try:
+            yield staging
+            files = {path / file.relative_to(staging): file for file in staging.rglob("*") if file.is_file()}
+            if not path.exists():
+                _unfilled_mark(path).write_bytes(b"")
+            for file in files:
+                file.parent.mkdir(parents=True, exist_ok=True)
+            move_into_place(files)
+            _unfilled_mark(path).unlink(missing_ok=True)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def is_filled(path: Path) -> bool:
+    """Whether the folder exists, and is not one that `staged` began and did not finish."""
+    return path.exists() and not _unfilled_mark(path).exists()
+
+
+def _unfilled_mark(path: Path) -> Path:
+    return path.with_name(f".{path.name}.unfinished")

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -13,7 +13,8 @@ from tqdm import tqdm
 
 from precisionwrap.base.world import World
 from recipes.config import Config
-from recipes.folder import write_config, writing
+from recipes.errors import RecipeError, writing
+from recipes.folder import write_config
 from recipes.tracker import Tracker
 
 
@@ -28,7 +29,10 @@ class Log:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self.end_steps()
+        with suppress(
+            RecipeError
+        ):  # A disk that has ended the run fails again here, and would hide the cause.
+            self.end_steps()
         self.tracker.finish(failed=kind is not None)
 
     def say(self, text: str) -> None:
@@ -73,12 +77,13 @@ class Log:
                 os.fsync(self._file.fileno())
 
     def end_steps(self) -> None:
-        if self._file is not None:
-            self._file.close()
         if self._bar is not None:
             with on_terminal():
                 self._bar.close()
-        self._bar = self._file = None
+        file, self._file, self._bar = self._file, None, None
+        if file is not None:
+            with writing(self._folder / "metrics.jsonl"):
+                file.close()
 
     def summarise(self, summary: dict[str, Any]) -> None:
         if self._speaks:

@@ -74,6 +74,7 @@ class Loop:
 
         after = metrics.get("held_out_loss") or self._held_out("after training")
         self._stop_if_asked(now)
+        job.folder.require_still_ours()
         with job.world.together():
             log.summarise(
                 {"steps": steps, "held_out_loss_before": now.held_out_before, "held_out_loss_after": after}
@@ -180,6 +181,7 @@ class Loop:
 
     def _save(self, now: progress.Progress) -> None:
         if self._saved_step != now.step:
+            self.job.folder.require_still_ours()
             progress.save(self.job, self.model, self.optimizer, now)
             self._saved_step = now.step
 
