@@ -33,6 +33,7 @@ sample_tokens: 48     # length of the sample generated at the end; 0 for none
 
 output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}
 save_every: null      # steps; SIGTERM, SIGINT and SIGHUP save in any case
+save_minutes: 30      # also save when this long has passed since the last save; null for never
 keep_checkpoints: 2   # the newest ones; null keeps all
 resume: false         # true for the newest whole checkpoint in output_dir, or a path
 dry_run: false        # print the plan and the training state per rank, and load no weights

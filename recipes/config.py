@@ -135,6 +135,7 @@ class Config:
     sample_tokens: int
     output_dir: Path
     save_every: int | None
+    save_minutes: float | None = 30  # A run resumes from its own config.yaml too, which may not list it.
     keep_checkpoints: int | None
     resume: bool | Path
     dry_run: bool
@@ -151,6 +152,8 @@ class Config:
         fields.choice("schedule", self.schedule, ("cosine", "linear", "constant"))
         fields.choice("activations", self.activations, ("keep", "selective", "recompute", "offload"))
         self._check_compile()
+        if self.save_minutes is not None:
+            _check_save_minutes(self.save_minutes)
         if self.timeout_minutes is not None:
             _check_timeout(self.timeout_minutes)
         if _at_least_zero("warmup", self.warmup) > 1 and not isinstance(self.warmup, int):
@@ -268,6 +271,11 @@ def _encoding(value: object) -> str | None:
             f"dataset.encoding is {value!r}. Use a name that Python knows, such as cp1250 or shift_jis."
         ) from None
     return str(value)
+
+
+def _check_save_minutes(minutes: object) -> None:
+    if isinstance(minutes, bool) or not isinstance(minutes, int | float) or not minutes > 0:
+        raise RecipeError(f"save_minutes is {minutes!r}. Use a number above zero, or null for never.")
 
 
 def _check_timeout(minutes: object) -> None:

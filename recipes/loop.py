@@ -22,6 +22,7 @@ from recipes.job import Job
 from recipes.loss import ChunkedLoss, require_isolation
 from recipes.optimizers import learning_rate, set_learning_rate, warmup_steps
 from recipes.reproducible import deterministic_kernels, require_constant_buffers
+from recipes.save_clock import SaveClock
 
 SAMPLE_LOST_EVERY = 10
 STOP_NOTICE = (
@@ -37,6 +38,7 @@ class Loop:
         self._fingerprint = Fingerprint(model) if job.config.policy.reproducible else None
         self._warned = False
         self._saved_step: int | None = None
+        self._clock = SaveClock(job.config.save_minutes)
 
     def run(self) -> None:
         job, config, log, data = self.job, self.job.config, self.job.log, self.job.data.train
@@ -51,6 +53,7 @@ class Loop:
         with job.world.together():
             log.begin_steps(now.step, steps, job.folder.resume_from, table, run_id)
 
+        self._clock.restart()
         metrics: dict[str, Any] = {}
         while now.step < steps:
             start, now.position = now.position, min(now.position + config.global_batch, end)
@@ -66,7 +69,7 @@ class Loop:
             log.step(metrics)
             # A job that may be started again saves its last step, so that the next attempt finds it done.
             saves_last = config.save_every or config.resume is True
-            if _due(now.step, config.save_every) or (saves_last and now.step == steps):
+            if self._clock.agreed or _due(now.step, config.save_every) or (saves_last and now.step == steps):
                 self._save(now)
                 job.stop.compare(job.world)
             self._stop_if_asked(now)
@@ -133,17 +136,18 @@ class Loop:
     def _compare_with_other_ranks(self, parts: list[Tensor]) -> tuple[float, float, str | None]:
         """The step's loss, the highest peak of memory in GiB, and any fingerprint of the weights.
 
-        One collective and one read carry all of these, and the wish to stop, as the bits of int32s.
+        One collective and one read carry all of these, and the wishes to stop and to save, as the bits of int32s.
         """
         world, stop = self.job.world, self.job.stop
-        state = [parts[0].new_full((), value) for value in (stop.mine, peak_memory(world.device) / 2**30)]
+        mine = (stop.mine, self._clock.has_run_out(), peak_memory(world.device) / 2**30)
+        state = [parts[0].new_full((), value) for value in mine]
         floats = torch.stack([*state, *parts])
         told = [floats] if self._fingerprint is None else [floats, self._fingerprint.part()]
         heard = world.stack(torch.cat([each.view(torch.int32) for each in told])).cpu().numpy()
 
-        stops, peaks, *losses = heard[:, : len(floats)].copy().view(np.float32).T
+        stops, saves, peaks, *losses = heard[:, : len(floats)].copy().view(np.float32).T
         sums = heard[:, len(floats) :].ravel().copy().view(np.int64).tolist()
-        stop.agreed = int(stops.max())
+        stop.agreed, self._clock.agreed = int(stops.max()), bool(saves.any())
         return _exact_sum(np.ravel(losses).tolist()), float(peaks.max()), combine(sums) if sums else None
 
     @torch.no_grad()
@@ -184,6 +188,7 @@ class Loop:
             self.job.folder.require_still_ours()
             progress.save(self.job, self.model, self.optimizer, now)
             self._saved_step = now.step
+            self._clock.restart()
 
     def _stop_if_asked(self, now: progress.Progress) -> None:
         if number := self.job.stop.agreed:

@@ -107,6 +107,8 @@ MISTAKES = {
     "replicas=2": "shards nothing",
     "compile=sometimes": "Use true, false or auto",
     "compile=true policy.reproducible=true": "Use compile=false",
+    "save_minutes=0": "save_minutes is 0. Use a number above zero, or null",
+    "save_minutes=30m": "save_minutes is '30m'",
     "timeout_minutes=0": "timeout_minutes is 0",
     "timeout_minutes=1e30": "which is a week",
     "dataset.path=absent.jsonl": "absent.jsonl: there is no such file",
