@@ -31,6 +31,13 @@ class Stopped(BaseException):
 MISTAKES = (RecipeError, PolicyError)
 
 
+def is_failure(error: BaseException | None) -> bool:
+    """Whether it ends a rank badly. After a stop signal, all ranks end together and in good order."""
+    if isinstance(error, SystemExit):
+        return error.code not in (0, None)
+    return isinstance(error, Exception)
+
+
 def brief(error: BaseException) -> str:
     """The first line of another library's error, as a sentence."""
     line = str(error).strip().partition("\n")[0][:300] or type(error).__name__

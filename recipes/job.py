@@ -18,6 +18,7 @@ from recipes.errors import RecipeError, Stopped, brief
 from recipes.folder import RunFolder
 from recipes.log import Log
 from recipes.optimizers import check_optimizer
+from recipes.peers import ending_together
 from recipes.reproducible import fixed_environment, threads_that_matter
 from recipes.signals import StopRequests
 from recipes.tokenizer import load_tokenizer
@@ -42,6 +43,7 @@ def run_job(recipe: Recipe, config: Config) -> None:
     """Be one rank of a job. What is cheap to check is checked before the recipe loads a model."""
     world = connect(timeout=config.timeout)
     with ExitStack() as stack:
+        stack.enter_context(ending_together(world))
         stop = stack.enter_context(StopRequests())
         stack.enter_context(_one_voice(world))
         if config.policy.reproducible:

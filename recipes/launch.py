@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -48,6 +49,7 @@ def launch(recipe: Recipe, config_name: str) -> None:
 
 
 def _run(recipe: Recipe, config: Config) -> None:
+    is_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
     try:
         if config.nproc == 1 or "WORLD_SIZE" in os.environ:
             run_job(recipe, config)
@@ -55,8 +57,13 @@ def _run(recipe: Recipe, config: Config) -> None:
             start_ranks(recipe, config)
     except Stopped as stop:
         # A signal that came too late to stop this job must still stop a sweep.
-        if not stop.finished or HydraConfig.get().mode == RunMode.MULTIRUN:
+        if not stop.finished or is_sweep:
             raise
+    except Exception as error:
+        # Hydra would keep the error to itself, and start this rank's next job while the others are in this one.
+        if is_sweep and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            sys.exit(str(error) if isinstance(error, MISTAKES) else traceback.format_exc())
+        raise
 
 
 def _without_plus(argument: str) -> str:

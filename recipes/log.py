@@ -1,5 +1,6 @@
 """What a run tells: the terminal, metrics.jsonl, summary.json and wandb. Only rank 0 speaks."""
 
+import atexit
 import json
 import math
 import os
@@ -13,7 +14,7 @@ from tqdm import tqdm
 
 from precisionwrap.base.world import World
 from recipes.config import Config
-from recipes.errors import RecipeError, writing
+from recipes.errors import RecipeError, is_failure, writing
 from recipes.folder import write_config
 from recipes.tracker import Tracker
 
@@ -28,12 +29,16 @@ class Log:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
         with suppress(
             RecipeError
         ):  # A disk that has ended the run fails again here, and would hide the cause.
             self.end_steps()
-        self.tracker.finish(failed=kind is not None)
+        if is_failure(error) and self._config.nproc > 1:
+            # wandb may take a minute. First show the error, and tell the ranks that are waiting.
+            atexit.register(self.tracker.finish, failed=True)
+        else:
+            self.tracker.finish(failed=kind is not None)
 
     def say(self, text: str) -> None:
         if self._speaks:

@@ -1,7 +1,10 @@
-"""Whole jobs as separate processes: `nproc`, and torchrun on two nodes."""
+"""Whole jobs as separate processes: `nproc`, torchrun on two nodes, and Slurm."""
 
 import contextlib
+import ipaddress
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -122,3 +125,85 @@ def test_torchrun_restarts_a_job_whose_rank_is_killed(tmp_path, base, pretrained
     assert job.wait(300) == 0, (tmp_path / "0.err").read_text()
     assert "Resuming after step" in (tmp_path / "0.err").read_text()
     assert_follows(Run(tmp_path / "out", "", None), reference.train(pretrained, 12))
+
+
+FAILING = "-m tests.recipes.failing_recipe"
+ON_TWO_RANKS = f"{TORCHRUN} --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 {FAILING}"
+
+
+def end_of_a_failing_job(job, folder):
+    """Its output, once it has ended within ten seconds of the failure, with no teardown."""
+    deadline = time.monotonic() + 300
+    while not (folder / "failing").exists():
+        assert job.poll() is None and time.monotonic() < deadline, (folder / "0.err").read_text()
+        time.sleep(0.05)
+    assert job.wait(10) == 1
+    assert not any(folder.glob("teardown-*"))
+    return (folder / "0.err").read_text()
+
+
+@pytest.mark.parametrize(
+    ("failure", "shown"),
+    [
+        ("raise ValueError('longer than a pipe\\n' * 9000 + 'my own words')", "\nmy own words"),
+        ("sys.exit(1)", "Rank 1 called sys.exit(1)."),
+    ],
+    ids=["raises", "exits"],
+)
+def test_a_failed_rank_ends_an_nproc_job_which_listened_on_loopback_only(
+    tmp_path, base, start, failure, shown
+):
+    job = start(f"{FAILING} {base} nproc=2", FAILURE=failure)
+    assert shown in end_of_a_failing_job(job, tmp_path)
+    addresses = (tmp_path / "failing").read_text().split()
+    assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses), addresses
+
+
+@pytest.mark.parametrize(
+    ("arguments", "failure", "shown"),
+    [
+        ("--multirun seed=0,1", "raise torch.OutOfMemoryError('No room')", "\nNo room. Lower batch_size"),
+        ("", "sys.exit(1)", "Rank 0 stops, because rank 1 failed: SystemExit: 1."),
+    ],
+    ids=["raises in a sweep", "exits"],
+)
+def test_a_failed_rank_ends_a_torchrun_job(tmp_path, base, start, arguments, failure, shown):
+    job = start(f"{ON_TWO_RANKS} {arguments} {base}", FAILURE=failure)
+    assert shown in end_of_a_failing_job(job, tmp_path)
+
+
+SRUN = """#!/bin/bash
+while [[ $1 == --* ]]; do echo "$1" >> srun-options; shift; done
+for task in 0 1; do SLURM_PROCID=$task SLURM_LOCALID=$task "$@" & tasks+=($!); done
+wait "${tasks[0]}" && wait "${tasks[1]}"
+"""
+
+
+def test_the_slurm_example_runs_as_pasted(tmp_path, data, pretrained, start):
+    """On stand-ins for Slurm's commands, and an allocation of one node with two tasks and two cores."""
+    (script,) = re.findall(
+        r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/multi-node.md").read_text(), re.DOTALL
+    )
+    (tmp_path / "bin").mkdir()
+    programs = {
+        "job": script,
+        "srun": SRUN,
+        "scontrol": "#!/bin/sh\necho 127.0.0.1\n",
+        "python": f'#!/bin/sh\nexec {sys.executable} "$@" max_steps=2 sample_tokens=0\n',
+    }
+    for name, text in programs.items():
+        (tmp_path / "bin" / name).write_text(text)
+        (tmp_path / "bin" / name).chmod(0o755)
+    shutil.copy(data, tmp_path / "train.jsonl")
+    shutil.copytree(pretrained, tmp_path / "ORG" / "MODEL")
+    job_id = str(os.getpid())  # The port follows from it, and lies below those that the system hands out.
+    slurm = {
+        "SLURM_JOB_ID": job_id,
+        "SLURM_NTASKS": "2",
+        "SLURM_NTASKS_PER_NODE": "2",
+        "SLURM_CPUS_ON_NODE": "2",
+    }
+    job = start("-c __import__('os').execlp('job','job')", PATH=f"{tmp_path}/bin:/usr/bin:/bin", **slurm)
+    wait_for_success([job], tmp_path)
+    assert Run(tmp_path / "runs" / "my-model", "", None).checkpoints == ["step-000002"]
+    assert "--cpus-per-task=1" in (tmp_path / "srun-options").read_text().split()
