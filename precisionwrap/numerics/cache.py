@@ -1,6 +1,7 @@
 """Where built kernels are kept. Any number of ranks may fill it at once."""
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import os
@@ -11,13 +12,23 @@ from pathlib import Path
 
 
 def file_for(identity: str, suffix: str, make: Callable[[Path], object]) -> Path:
-    """The file that `identity` names. If it is missing, `make` writes it, and it appears whole or not at all."""
-    path = _folder() / f"kernel_{hashlib.sha256(identity.encode()).hexdigest()[:32]}{suffix}"
-    if not path.exists():
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            make(draft := Path(scratch, path.name))
-            draft.replace(path)
-    return path
+    """The file that `identity` names. If it is missing or damaged, `make` writes it.
+
+    Its name ends in a digest of its content. A power cut or a full disk can leave a file cut short, and to load
+    such a library kills the process.
+    """
+    folder, stem = _folder(), f"kernel_{_digest(identity.encode())}"
+    for path in folder.glob(f"{stem}_*{suffix}"):
+        with contextlib.suppress(OSError):
+            if path.name == f"{stem}_{_digest(path.read_bytes())}{suffix}":
+                return path
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        make(draft := Path(scratch, stem + suffix))
+        return draft.replace(folder / f"{stem}_{_digest(draft.read_bytes())}{suffix}")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def _folder() -> Path:

@@ -1,6 +1,5 @@
 """Kernels for a GPU: Triton, written out at first use. Only then is Triton imported."""
 
-import importlib.util
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -97,11 +96,10 @@ def _load(definition: str, tensor_count: int) -> ModuleType:
     constants |= {"WIDTH": table.ADDRESSES + tensor_count, "BLOCK": BLOCK}
     source = Path(__file__).with_name("gpu.triton").read_text()
     source += "".join(f"{name} = tl.constexpr({value})\n" for name, value in constants.items()) + definition
-    path = cache.file_for(
-        source, ".py", lambda path: path.write_text(source)
-    )  # Triton reads source from a file
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # Triton reads a kernel's source from its file.
+    path = cache.file_for(source, ".py", lambda path: path.write_text(source))
+    module = sys.modules[path.stem] = ModuleType(path.stem)
+    module.__file__ = str(path)
+    # An import would keep bytecode beside the file, and nothing checks that for damage.
+    exec(compile(source, path, "exec"), vars(module))
     return module
