@@ -8,6 +8,7 @@ goes to the whole process group, as a terminal's does. The model is a tiny Llama
 
 import argparse
 import contextlib
+import glob
 import json
 import multiprocessing
 import os
@@ -75,7 +76,7 @@ def start(folder: Path, overrides: list[str]) -> BaseProcess:
 
 def finish(folder: Path, overrides: list[str]) -> Result:
     """Run to the end, unless the model is there already."""
-    if not (folder / "model").exists():
+    if not is_finished(folder):
         process = start(folder, [*overrides, "resume=true"])
         process.join()
         if process.exitcode:
@@ -85,6 +86,10 @@ def finish(folder: Path, overrides: list[str]) -> Result:
     return weights, [(line["step"], line["loss"], line["grad_norm"]) for line in lines]
 
 
+def is_finished(folder: Path) -> bool:
+    return (folder / "model" / "model.safetensors").exists()  # The weights move in last.
+
+
 def steps_logged(folder: Path) -> int:
     with contextlib.suppress(FileNotFoundError):
         return (folder / "metrics.jsonl").read_text().count("\n")
@@ -92,17 +97,18 @@ def steps_logged(folder: Path) -> int:
 
 
 def steps_kept(folder: Path) -> int:
-    saved = [int(path.name.removeprefix("step-")) for path in folder.glob("checkpoints/step-*")]
-    return STEPS if (folder / "model").exists() else max(saved, default=0)
+    manifests = glob.glob("step-*/manifest.json", root_dir=folder / "checkpoints")
+    saved = [int(Path(manifest).parent.name.removeprefix("step-")) for manifest in manifests]
+    return STEPS if is_finished(folder) else max(saved, default=0)
 
 
 def moment_of(folder: Path) -> str:
     """What the run is doing, as its files show."""
-    if (folder / "model").exists():
+    if is_finished(folder):
         return "the end"
     if (folder / "summary.json").exists():
         return EXPORT
-    if any(folder.glob("checkpoints/.step-*")):
+    if glob.glob("checkpoints/step-*/.data-*.partial", root_dir=folder):
         return SAVE
     return EVALUATION if steps_logged(folder) == STEPS else STEP
 

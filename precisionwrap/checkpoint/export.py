@@ -74,7 +74,9 @@ def _write(
     out = ExportFolder(path, world)
     try:
         for name, tensors in layout.weights.items():
-            _write_weights(out, name, tensors, values, LARGEST_FILE.get(layout.library))
+            _write_weights(
+                out, name, tensors, values, LARGEST_FILE.get(layout.library), layout.metadata.get(name, {})
+            )
         for name, content in files.items():
             out.append(name, content)
         for name, text in layout.texts.items():
@@ -99,7 +101,12 @@ def _refuse_adapters_folder(path: Path, layout: Layout) -> None:
 
 
 def _write_weights(
-    out: ExportFolder, name: str, tensors: dict[str, Arrangement], values: "_Rounded", limit: int | None
+    out: ExportFolder,
+    name: str,
+    tensors: dict[str, Arrangement],
+    values: "_Rounded",
+    limit: int | None,
+    metadata: dict[str, str],
 ) -> None:
     """One safetensors file, or several and their index if it would pass `limit` bytes."""
     specs = {key: values.spec(arrangement) for key, arrangement in tensors.items()}
@@ -107,7 +114,7 @@ def _write_weights(
     for file, keys in files.items():
         # The widest first, which keeps every tensor aligned in a file that allows no gaps.
         keys = sorted(keys, key=lambda key: -specs[key].dtype.itemsize)
-        out.append(file, safetensors_header({key: specs[key] for key in keys}))
+        out.append(file, safetensors_header({key: specs[key] for key in keys}, metadata))
         for key in keys:
             for start, stop in chunks(0, tensors[key].numel, CHUNK):
                 out.append(file, tensors[key].read(start, stop, values.read).to(specs[key].dtype))

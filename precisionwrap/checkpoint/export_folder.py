@@ -128,10 +128,10 @@ def split_file(
     return split.filename_to_tensors, json.dumps(index, indent=2, sort_keys=True) + "\n"
 
 
-def safetensors_header(specs: dict[str, Spec]) -> bytes:
+def safetensors_header(specs: dict[str, Spec], metadata: dict[str, str]) -> bytes:
     """What comes before the tensors' bytes. safetensors' own writer needs every tensor in memory at once."""
     codes = {dtype: code for code, dtype in DTYPES.items()}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for key, spec in specs.items():
         span = [offset, offset + _bytes(spec)]

@@ -29,12 +29,13 @@ Library = Literal["transformers", "peft", "diffusers", "torch"]
 
 @dataclass
 class Layout:
-    library: Library  # the one whose files these are
+    library: Library  # the one whose files these are; "peft" for any adapter's, diffusers' too
     weights: dict[str, dict[str, Arrangement]]  # by file and key
     texts: dict[str, str]  # by file
     protected: dict[str, list[str]]  # by an export's dtype, the tensors that stay in fp32 all the same
     # Sources that the library works out from the model's tensors, such as the prompt of a prompt encoder.
     computed: dict[str, Tensor] = field(default_factory=dict)
+    metadata: dict[str, dict[str, str]] = field(default_factory=dict)  # by file of weights, for its header
 
     def model_sources(self) -> list[str]:
         """The names of the model's tensors that the export reads."""
@@ -48,7 +49,13 @@ class Layout:
             file: {key: dataclasses.asdict(arrangement) for key, arrangement in tensors.items()}
             for file, tensors in self.weights.items()
         }
-        return {"library": self.library, "weights": weights, "texts": self.texts, "protected": self.protected}
+        return {
+            "library": self.library,
+            "weights": weights,
+            "texts": self.texts,
+            "protected": self.protected,
+            "metadata": self.metadata,
+        }
 
 
 # For each model, the latest layout that holds for any values of its tensors, and the tensors' shapes at the time.
@@ -66,7 +73,9 @@ def saved_layout(manifest: dict[str, Any], computed: dict[str, Tensor]) -> Layou
         file: {key: Arrangement.from_plain(arrangement) for key, arrangement in tensors.items()}
         for file, tensors in plain["weights"].items()
     }
-    return Layout(plain["library"], weights, plain["texts"], plain["protected"], computed)
+    return Layout(
+        plain["library"], weights, plain["texts"], plain["protected"], computed, plain.get("metadata", {})
+    )
 
 
 def _format_1_layout(plain: dict[str, Any], index: dict[str, Any]) -> Layout:
@@ -137,6 +146,8 @@ def _trace(runtime: Runtime, whole: dict[str, Tensor]) -> Layout:
     if earlier is not None and (earlier.texts, earlier_specs) == (texts, specs):
         return earlier
     layout = Layout(library, {}, texts, _protected(library, model, list(tensors)))
+    if library == "peft":
+        layout.metadata = peft.saved_metadata(model)
 
     with tracer:
         files = _saved_tensors(library, model, tensors)

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from precisionwrap.libraries import diffusers
+
 WEIGHTS_FILE = "adapter_model.safetensors"
 CONFIG_FILE = "adapter_config.json"
 PROMPT_ENCODER = "prompt_encoder."  # how the names of its tensors start
@@ -29,13 +31,15 @@ def is_its_model(module: nn.Module) -> bool:
 
 
 def holds_adapters(model: nn.Module) -> bool:
-    """Whether `save_pretrained` writes adapters: those of a `PeftModel`, or of transformers' `add_adapter`."""
+    """Whether it is saved as adapters: a `PeftModel`, or a model of transformers or diffusers after `add_adapter`."""
     from_transformers = getattr(model, "_hf_peft_config_loaded", False) and hasattr(model, "can_generate")
-    return is_its_model(model) or from_transformers
+    return is_its_model(model) or from_transformers or diffusers.holds_adapters(model)
 
 
 def saved_tensors(model: Any, state: dict[str, Tensor], trainable: set[str]) -> dict[str, dict[str, Tensor]]:
     """By file and key, what `save_pretrained` makes of a state dict, and any weight unfrozen by hand.
+
+    For a model of diffusers, `save_lora_adapter` takes the place of `save_pretrained`.
 
     peft would drop such a weight, though it loads one that it finds. This changes the model's `peft_config`, so
     give it a copy of the model that serves for nothing else.
@@ -47,18 +51,32 @@ def saved_tensors(model: Any, state: dict[str, Tensor], trainable: set[str]) -> 
     for config in model.peft_config.values():
         config.base_model_name_or_path = _local_folder(config.base_model_name_or_path)
 
-    prefix = "" if is_its_model(model) else "base_model.model."
+    file, prefix = WEIGHTS_FILE, "" if is_its_model(model) else "base_model.model."
+    if diffusers.is_its_model(model):
+        file, prefix = diffusers.ADAPTER_FILE, ""
     files = {}
     for folder, adapter in _folders(model).items():
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
             tensors = get_peft_model_state_dict(model, state, adapter)
         unfrozen = {name: state[name] for name in state if name in trainable and _is_of_base(model, name)}
-        files[folder + WEIGHTS_FILE] = {prefix + key: tensor for key, tensor in (unfrozen | tensors).items()}
+        files[folder + file] = {prefix + key: tensor for key, tensor in (unfrozen | tensors).items()}
     return files
 
 
+def saved_metadata(model: Any) -> dict[str, dict[str, str]]:
+    """By file, what its header holds. Only diffusers keeps an adapter's config there."""
+    if not diffusers.is_its_model(model):
+        return {}
+    return {
+        folder + diffusers.ADAPTER_FILE: diffusers.adapter_metadata(model.peft_config[adapter])
+        for folder, adapter in _folders(model).items()
+    }
+
+
 def save_configs(model: Any, root: Path) -> None:
+    if diffusers.is_its_model(model):  # See `saved_metadata`.
+        return
     for folder, adapter in _folders(model).items():
         config, auto_mapping = copy.deepcopy(model.peft_config[adapter]), None
         if is_its_model(model):
@@ -78,13 +96,15 @@ def save_configs(model: Any, root: Path) -> None:
 
 def _folders(model: Any) -> dict[str, str]:
     """The adapter that goes in each folder. The top one has the adapter "default", or else the active one."""
-    if not is_its_model(model):
+    if diffusers.is_its_model(model):
+        active = diffusers.active_adapter(model)
+    elif not is_its_model(model):
         return {"": model.active_adapters()[0]}
-    if (
-        model.active_peft_config.peft_type == "ADAPTION_PROMPT"
-    ):  # Its inactive adapters are outside the model.
-        return {"": model.active_adapter}
-    top = "default" if "default" in model.peft_config else model.active_adapter
+    elif model.active_peft_config.peft_type == "ADAPTION_PROMPT":
+        return {"": model.active_adapter}  # Its inactive adapters are outside the model.
+    else:
+        active = model.active_adapter
+    top = "default" if "default" in model.peft_config else active
     return {"": top} | {f"{name}/": name for name in model.peft_config if name != "default"}
 
 

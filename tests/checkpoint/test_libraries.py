@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from accelerate import init_empty_weights
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -33,6 +34,7 @@ from tests.exports import (
     assert_same_tensors,
     check_checkpoint_agrees,
     check_export,
+    make_distinct,
     on_rank_0,
 )
 from tests.helpers import on_ranks, rank
@@ -137,6 +139,98 @@ def test_an_adapter_added_by_transformers(tmp_path):
     model.add_adapter(adapters.adapter_config("LORA"))
     model.save_pretrained(tmp_path / "theirs")
     pw.export(pw.wrap_model(model, "fp32"), tmp_path / "ours")
+    assert_same_files(tmp_path / "ours", tmp_path / "theirs")
+
+
+LORA_FILE = "pytorch_lora_weights.safetensors"
+
+
+def conditioned_unet():
+    from diffusers import UNet2DConditionModel
+
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+    sizes = {
+        "block_out_channels": [8],
+        "norm_num_groups": 4,
+        "cross_attention_dim": 8,
+        "attention_head_dim": 2,
+    }
+    return UNet2DConditionModel(layers_per_block=1, **blocks, **sizes)
+
+
+def denoised(model):
+    noise = torch.randn(2, 4, 4, 4, generator=torch.Generator().manual_seed(0))
+    return model.eval()(noise, torch.tensor([3, 500]), noise.view(2, 8, 8)).sample
+
+
+def unet_with_adapters(*names, **options):
+    model = conditioned_unet()
+    for alpha, name in enumerate(names, 8):
+        config = peft.LoraConfig(
+            r=2, lora_alpha=alpha, target_modules=["to_q", "to_v"], init_lora_weights=False, **options
+        )
+        model.add_adapter(config, name)
+    return model
+
+
+def assert_same_lora(ours, theirs):
+    def header(folder):
+        with safe_open(folder / LORA_FILE, "pt") as file:
+            config = json.loads(file.metadata()["lora_adapter_metadata"])
+            return file.metadata() | {
+                "lora_adapter_metadata": config | {"target_modules": set(config["target_modules"])}
+            }
+
+    assert_same_tensors(load_file(ours / LORA_FILE), load_file(theirs / LORA_FILE), LORA_FILE)
+    assert header(ours) == header(theirs)
+
+
+def assert_loads_to_the_same_outputs(folder, expected):
+    loaded = conditioned_unet()
+    loaded.load_lora_adapter(folder, prefix=None, weight_name=LORA_FILE, local_files_only=True)
+    assert torch.equal(denoised(loaded), expected)
+
+
+@on_ranks("single", "fsdp2")
+def test_an_adapter_added_by_diffusers(backend, tmp_path):
+    """huggingface/diffusers#9998"""
+    model = unet_with_adapters("default", use_dora=backend == "single")
+    on_rank_0(model.save_lora_adapter, tmp_path / "theirs")
+    expected = denoised(model)
+    wrapped = pw.wrap_model(model, "fp32", backend)
+    pw.export(wrapped, tmp_path / "ours")
+    assert [file.name for file in (tmp_path / "ours").iterdir()] == [LORA_FILE]
+    assert_same_lora(tmp_path / "ours", tmp_path / "theirs")
+    assert_loads_to_the_same_outputs(tmp_path / "ours", expected)
+    check_checkpoint_agrees(wrapped, tmp_path, trainable_only=True)
+
+
+def test_each_of_diffusers_adapters_has_a_folder_and_the_active_one_is_at_the_top(tmp_path):
+    model = unet_with_adapters("frozen", "active")
+    for name in model.peft_config:
+        model.save_lora_adapter(tmp_path / name, name)
+    wrapped = pw.wrap_model(model, "fp32")
+    pw.export(wrapped, tmp_path / "ours")
+    for folder, name in (("", "active"), ("active", "active"), ("frozen", "frozen")):
+        assert_same_lora(tmp_path / "ours" / folder, tmp_path / name)
+    check_checkpoint_agrees(wrapped, tmp_path, trainable_only=True)
+
+
+def test_a_weight_unfrozen_by_hand_stays_with_diffusers_adapter(tmp_path):
+    model = unet_with_adapters("default")
+    make_distinct(model.conv_in.requires_grad_())
+    expected = denoised(model)
+    pw.export(pw.wrap_model(model, "fp32"), tmp_path)
+    assert_loads_to_the_same_outputs(tmp_path, expected)
+
+
+def test_a_diffusers_model_whose_adapter_was_fused_and_unloaded_is_exported_whole(tmp_path):
+    model = unet_with_adapters("default")
+    model.fuse_lora()
+    model.unload_lora()
+    model.save_pretrained(tmp_path / "theirs")
+    pw.export(pw.wrap_model(model.requires_grad_(), "fp32"), tmp_path / "ours")
     assert_same_files(tmp_path / "ours", tmp_path / "theirs")
 
 
