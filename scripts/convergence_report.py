@@ -47,8 +47,11 @@ def main() -> None:
     parser.add_argument("runs", type=Path)
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
+    exports = []
     experiments: dict[tuple[str, float, int], Runs] = defaultdict(lambda: defaultdict(dict))
     for run in map(json.loads, args.runs.read_text().splitlines()):
+        if "exported" in run:  # it starts where fp32 does, since it is scored in fp32
+            exports.append(run)
         curve = {int(step): loss for step, loss in run["curve"].items()}
         experiments[run["model"], run["lr"], run["steps"]][run["variant"]][run["seed"]] = curve
 
@@ -62,6 +65,10 @@ def main() -> None:
         for variant in runs:
             print(f"| {variant} | {' | '.join(cell(runs, variant, s, 'scratch' in model) for s in marks)} |")
         print()
+    for run in exports:
+        fp32 = experiments[run["model"], run["lr"], run["steps"]]["fp32"][run["seed"]]
+        share = (fp32[0] - run["exported"]) / (fp32[0] - fp32[run["steps"]])
+        print(f"{run['model']}, {run['variant']}, seed {run['seed']}: its bf16 export keeps {share:.0%}")
     if args.plot:
         (model, lr, _), runs = min(experiments.items())
         plot(runs, f"{model.rpartition('/')[2]} on GSM8K, lr {lr:g}", args.plot)
