@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from precisionwrap.base import patching
+from precisionwrap.base import patching, torch_private
 
 _PAUSE_SECONDS = 0.1
 _QUEUED_WORK_SECONDS = 3
@@ -28,11 +28,11 @@ _QUEUED_WORK_SECONDS = 3
 def destroy_group_at_exit() -> None:
     """For a group that the script did not start itself, and so will not destroy."""
     atexit.register(_leave_at_exit)
-    pause_at_exit()
+    prepare_exit()
 
 
 @functools.cache
-def pause_at_exit() -> None:
+def prepare_exit() -> None:
     """Let gloo's threads finish, so that a run that has ended well does not die with SIGABRT.
 
     A thread reports its collective as done, and only then frees the tensors, for which it needs the GIL. If it
@@ -45,9 +45,8 @@ def pause_at_exit() -> None:
     _script_frame()  # now, while it is on the stack
     # Scripts call it in `finally`, before their error is shown, and Lightning calls it at exit.
     destroy = distributed_c10d.destroy_process_group
-    if (
-        isinstance(destroy, FunctionType) and destroy.__closure__ is None
-    ):  # else another library has replaced it
+    is_torchs_own = isinstance(destroy, FunctionType) and destroy.__closure__ is None
+    if is_torchs_own:
         patching.intercept(destroy, _leave)
 
 
@@ -59,7 +58,7 @@ def _leave_at_exit() -> None:
 def _leave(destroy: Callable[..., None], group: dist.ProcessGroup | None = None) -> None:
     if _may_be_failing():
         _let_queued_work_finish()
-        distributed_c10d._abort_process_group(group)
+        torch_private.abort_process_group(group)
     else:
         destroy(group)
 

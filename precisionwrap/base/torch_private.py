@@ -100,6 +100,11 @@ def flat_group(mesh: DeviceMesh) -> ProcessGroup:
     return mesh._flatten().get_group()
 
 
+def abort_process_group(group: ProcessGroup | None) -> None:
+    """Leave a group without waiting for its other ranks."""
+    torch.distributed.distributed_c10d._abort_process_group(group)
+
+
 def backward_id() -> int:
     """Names the backward that is running on this thread; -1 outside one."""
     return torch._C._current_graph_task_id()

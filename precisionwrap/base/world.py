@@ -119,7 +119,7 @@ def connect(mesh: DeviceMesh | None = None, timeout: timedelta | None = None) ->
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return World(devices.claim(kind, None))
         _start_group(kind, timeout=timeout, **_store_for_this_attempt(timeout))
-    ending.pause_at_exit()
+    ending.prepare_exit()
     group = dist.group.WORLD if mesh is None else _group_of(mesh)
     return World(devices.claim(kind, group), dist.get_rank(group), dist.get_world_size(group), group)
 

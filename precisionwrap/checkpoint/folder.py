@@ -10,10 +10,10 @@ to delete. That takes no lock, and no rename or fsync of a folder, which bucket 
 """
 
 import contextlib
+import itertools
 import json
 import os
 import re
-import secrets
 import shutil
 import zlib
 from collections.abc import Callable
@@ -106,10 +106,15 @@ def _refuse_foreign(path: Path) -> None:
 
 
 def _begin(path: Path) -> Path:
-    """Make a new data folder, with its mark."""
+    """Make a new data folder, with its mark.
+
+    They are numbered, so first saves have the same file names, and one that is uploaded replaces the one before.
+    """
     path.mkdir(parents=True, exist_ok=True)
     _delete_marked(path)  # left by a save that was killed
-    data = path / f"data-{secrets.token_hex(4)}"
+    current = _current_data(path)
+    numbers = itertools.count(int(current.removeprefix("data-"), 16) + 1 if current else 0)
+    data = next(free for free in (path / f"data-{n % 2**32:08x}" for n in numbers) if not free.exists())
     write_durably(_mark_of(data), b"")
     data.mkdir()
     return data

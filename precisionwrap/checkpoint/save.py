@@ -36,7 +36,7 @@ def save_checkpoint(
     trainable_only: bool = False,
     ema: Ema | None = None,
 ) -> None:
-    """Write a checkpoint that loads on any backend and world size. Collective; complete or absent.
+    """Write a checkpoint that loads on any backend and world size. Collective. A failure loses no earlier one.
 
     Args:
         path: A folder that all ranks see. A checkpoint that is there is replaced in one step.

@@ -342,4 +342,8 @@ class WrappedOptimizer(Optimizer):
         self.load_own_state(ours)
         for index, (runtime, shard) in enumerate(self._homes.values()):
             if shard.hidden is not None and index in ours["hidden"]:
-                runtime.offer_hidden_bits(shard, ours["hidden"][index], check=None)
+                bits = ours["hidden"][index]
+                is_whole = len(bits) == shard.plan.numel
+                runtime.offer_hidden_bits(
+                    shard, bits[shard.start : shard.stop] if is_whole else bits, check=None
+                )

@@ -1,12 +1,15 @@
 """`PolicyStrategy`, against plain Lightning."""
 
+import contextlib
 import importlib
+import itertools
 import os
 
 import pytest
 import torch
 
 import precisionwrap as pw
+from tests.failing_disk import failing_disk
 from tests.helpers import DISTRIBUTED, assert_identical, distance, on_ranks
 
 GROUPS = (("single", 1), ("all", 2))
@@ -164,6 +167,23 @@ def test_weights_that_a_hook_puts_into_the_file_are_the_ones_that_resume(tmp_pat
     module.on_load_checkpoint = zero_the_bias
     trainer.fit(module, helpers().loader(0), ckpt_path=tmp_path / "epoch=1.ckpt")
     assert not module.net.last.bias.any() and trainer.optimizers[0].state
+
+
+@on_ranks("single")
+def test_whichever_write_of_a_save_fails_the_file_still_resumes(tmp_path):
+    _, trainer = fit("Regressor", tmp_path, "bf16_master24", limit_train_batches=1, limit_val_batches=0)
+    path = tmp_path / "latest.ckpt"
+    for number in itertools.count(1):
+        trainer.save_checkpoint(path)
+        with failing_disk(tmp_path, number, killed=True) as disk, contextlib.suppress(Exception):
+            trainer.save_checkpoint(path)
+        if not disk.fired:
+            break
+        _, resumed = fit(
+            "Regressor", tmp_path, "bf16_master24", resume=path, limit_train_batches=1, limit_val_batches=0
+        )
+        assert resumed.optimizers[0].own_state()["steps"] == 2, disk.fired
+    assert number > 10 and len(os.listdir(tmp_path / "latest.ckpt.precisionwrap")) == 1
 
 
 @on_ranks("single")

@@ -1,12 +1,16 @@
 """What Trainer saves under a policy is whole, and is what comes back."""
 
+import contextlib
 import importlib
+import itertools
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import precisionwrap as pw
+from tests.failing_disk import failing_disk
 from tests.helpers import assert_identical, on_ranks
 
 
@@ -74,6 +78,27 @@ def test_averages_resume(backend, tmp_path):
         averages(tmp_path / "again", str(tmp_path / "checkpoint-2")), unbroken, strict=True
     ):
         assert_identical(got, expected)
+
+
+@on_ranks("single")
+def test_whichever_write_of_a_save_fails_an_earlier_checkpoint_resumes(tmp_path):
+    first = trained(tmp_path / "whole")
+    expected = pw.full_state_dict(first.model)
+    for number in itertools.count(1):
+        run = tmp_path / str(number)
+        shutil.copytree(tmp_path / "whole" / "checkpoint-2", run / "checkpoint-2")
+        first.args.output_dir = str(run)
+        with failing_disk(run, number, killed=True) as disk, contextlib.suppress(Exception):
+            first.is_in_train = True
+            first._save_checkpoint(first.model, None)
+        if not disk.fired:
+            break
+        resumed = trained(run, resume=True, save_strategy="no")
+        assert_identical(pw.full_state_dict(resumed.model), expected)
+        if (run / "checkpoint-4").exists():
+            with pytest.raises(pw.CheckpointError, match="cut short. Resume from .*checkpoint-2"):
+                resumed.train(resume_from_checkpoint=str(run / "checkpoint-4"))
+    assert number > 20
 
 
 @on_ranks("single")

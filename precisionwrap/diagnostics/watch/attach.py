@@ -20,7 +20,7 @@ _SECONDS_TO_CLEAN_UP = 20.0
 
 def attach() -> None:
     watch = Watch.from_environment()
-    ending.pause_at_exit()
+    ending.prepare_exit()
     if watch.deterministic:
         _make_deterministic()
     watcher = Watcher(Path(watch.folder), watch.steps, lambda: _stop(watch)).__enter__()
