@@ -114,6 +114,9 @@ class Backend:
     def check_storage(self) -> None:
         """Raise if other code has given a parameter new data that this backend would not use."""
 
+    def order_parameters(self) -> None:
+        """Put each module's parameters back in the order that they had before wrapping."""
+
     def release(self) -> None:
         """Drop gathered weights, which a change to the shards would leave stale."""
 

@@ -35,6 +35,12 @@ _STRATEGIES = {
 class Fsdp1(ShardedBackend):
     keeps_shapes = False
 
+    def __init__(self, model: nn.Module, *args: Any) -> None:
+        super().__init__(model, *args)
+        self._parameter_names = {
+            module: list(torch_private.parameters_of(module)) for module in model.modules()
+        }
+
     @classmethod
     def adjust(cls, plan: Plan) -> None:
         for unit in plan.units:
@@ -102,6 +108,13 @@ class Fsdp1(ShardedBackend):
                 f"`.data` of {some(unlike)} was given another shape or dtype, but on fsdp1 a parameter is this "
                 "rank's flat piece. To set whole values, use the wrapped model's load_state_dict."
             )
+
+    def order_parameters(self) -> None:
+        # FSDP1 registers the parameters anew at each gather, and tied ones last.
+        for module, names in self._parameter_names.items():
+            held = torch_private.parameters_of(module)
+            for name in filter(held.__contains__, names):
+                held[name] = held.pop(name)
 
     def release(self) -> None:
         for wrapper in self._flat_units:

@@ -55,6 +55,7 @@ class StateDicts:
         if not backend.is_sharded or self._gathered is not None:
             return own(*args, **kwargs)
         backend.meetings.meet("state_dict()", SHARDED_WAY_OUT)
+        backend.order_parameters()
         self._gathered = {}
         try:
             return own(*args, **kwargs)

@@ -19,7 +19,7 @@ args = trl.SFTConfig(
     sys.argv[1], max_steps=2, per_device_train_batch_size=2, use_cpu=not torch.accelerator.is_available(), report_to=[]
 )
 trainer = trl.SFTTrainer(model(), args, train_dataset=rows("sft", 8, 0), processing_class=tokenizer())
-pw.wrap_trainer(trainer, "fp32_master")
+pw.wrap_trainer(trainer, "fp32_master", "fsdp2")
 loss = trainer.train().training_loss
 if trainer.is_world_process_zero():
     print("RESULT", json.dumps([pw.describe(trainer.model).splitlines()[0], loss]))

@@ -264,8 +264,8 @@ def test_a_checkpoint_from_a_run_without_a_policy_resumes(backend, tmp_path):
     expected = helpers().train(helpers().build("plain", tmp_path, **options))
     _, got = run("plain", tmp_path / "on", "fp32", backend, tmp_path / "checkpoint-2", **options)
     assert got == pytest.approx(expected, rel=1e-4)
-    with pytest.raises(pw.CheckpointError, match="saved without a policy"):
-        run("plain", tmp_path / "on", "fp32", "fsdp2", tmp_path / "checkpoint-2", **options)
+    _, sharded = run("plain", tmp_path / "sharded", "fp32", "fsdp2", tmp_path / "checkpoint-2", **options)
+    assert sharded == pytest.approx(expected, rel=1e-4)
     if rank() == 0:
         for file in (tmp_path / "on" / "checkpoint-4").glob("rng_state*"):
             file.rename(file.with_name(f"old_{file.name}"))
