@@ -9,11 +9,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.backends import Backend
-from precisionwrap.base import devices
-from precisionwrap.base.world import World
 from precisionwrap.optim.footprint import Footprint, amount
 from precisionwrap.plan.plan import make_plan
 from precisionwrap.policy import BackendConfig, Policy
+from precisionwrap.ranks import devices
+from precisionwrap.ranks.group import Group
 
 _LARGEST_SHARE = 1 / 3  # of a rank's memory, for the training state. Activations need the rest.
 
@@ -26,7 +26,7 @@ class Chosen(BackendConfig):
 
 
 def choose_backend(
-    config: BackendConfig, model: nn.Module, policy: Policy, world: World, mesh: DeviceMesh | None = None
+    config: BackendConfig, model: nn.Module, policy: Policy, world: Group, mesh: DeviceMesh | None = None
 ) -> BackendConfig:
     """The config, with `auto` decided in the same way on every rank. Collective."""
     if world.size == 1:

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from torch import nn
 from torch.optim import Optimizer
 
+from precisionwrap.averages.ema import averages_of
 from precisionwrap.backends import backend_class
-from precisionwrap.base import modules
+from precisionwrap.clipping.clip import why_auto_adds_no_clip
 from precisionwrap.errors import some
-from precisionwrap.optim.clip import why_auto_adds_no_clip
-from precisionwrap.optim.ema import averages_of
+from precisionwrap.internals import modules
 from precisionwrap.optim.footprint import Footprint, Size, amount
 from precisionwrap.plan import float8
 from precisionwrap.plan.plan import TensorPlan, make_plan
 from precisionwrap.policy import DynamicScale, Policy
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_backend, load_policy
-from precisionwrap.runtime.accumulate import SHORT_SUM
+from precisionwrap.reduce.micro_batches import SHORT_SUM
 from precisionwrap.runtime.runtime import runtime_of
 
 
@@ -38,8 +38,8 @@ def describe(model: nn.Module) -> str:
         runtime.policy,
         backend.config,
         type(backend),
-        runtime.world.size,
-        backend.shard_count,
+        runtime.ranks.all.size,
+        backend.ranks.sharers.size,
         list(runtime.optimizers),
         averages_of(runtime),
     )

@@ -8,19 +8,22 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.auto import Chosen, choose_backend
+from precisionwrap.averages import stock_averages
 from precisionwrap.backends import backend_class, forbid_outer_ddp, has_float8, refuse_parallel
-from precisionwrap.backends.reduction import Reduction
-from precisionwrap.base.world import World, connect
+from precisionwrap.clipping import torch_clip
+from precisionwrap.clipping.norm import require_exact_norm
 from precisionwrap.errors import PolicyError, warn
-from precisionwrap.libraries import torchao
-from precisionwrap.optim import state_dicts, stock_averages, torch_clip
+from precisionwrap.model_libraries import torchao
+from precisionwrap.optim import state_dicts
 from precisionwrap.optim.guards import watch_stock_optimizers
-from precisionwrap.optim.norm import require_exact_norm
 from precisionwrap.plan import float8
 from precisionwrap.plan.plan import Plan, make_plan, start_like
 from precisionwrap.policy import BackendConfig, Policy, as_plain
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_policy, read_backend
+from precisionwrap.ranks.group import Group
+from precisionwrap.ranks.startup import connect
+from precisionwrap.reduce.native import Reduction
 from precisionwrap.runtime import moves, registry
 from precisionwrap.runtime.casting import install_casts
 from precisionwrap.runtime.entry import check_methods, install_entries
@@ -169,7 +172,7 @@ def _require_reproducible(
 
 
 def _require_agreement(
-    world: World, policy: Policy, config: BackendConfig, plan: Plan, weights: Weights
+    world: Group, policy: Policy, config: BackendConfig, plan: Plan, weights: Weights
 ) -> None:
     facts = {f"policy.{key}": value for key, value in as_plain(policy).items()}
     facts |= {f"backend.{key}": value for key, value in as_plain(config).items()}

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from precisionwrap.base import modules, torch_private
+from precisionwrap.internals import modules, torch_private
 from precisionwrap.runtime import entry, moves
 from precisionwrap.runtime.runtime import ATTRIBUTE, Runtime
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
-from precisionwrap.base import versions
-from precisionwrap.base.nested import tensors_in
+from precisionwrap.internals import versions
+from precisionwrap.internals.nested import tensors_in
 from recipes.errors import RecipeError, explained
 
 # By the start of their names, because each device has attention kernels of its own. Not bmm: eager

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from precisionwrap.base.world import World
 from precisionwrap.checkpoint import folder as checkpoint_folder
 from precisionwrap.checkpoint import tensors
 from precisionwrap.errors import CheckpointError
+from precisionwrap.ranks.group import Group
 from recipes.errors import RecipeError, explained, writing
 
 
@@ -42,7 +42,7 @@ def _trying(action: str, folder: Path) -> AbstractContextManager[None]:
     return explained(f"The disk of {folder} cannot {action}", way_out, OSError)
 
 
-def try_a_save(folder: Path, world: World) -> None:
+def try_a_save(folder: Path, world: Group) -> None:
     """Save one number from each rank as a checkpoint, check it, and remove it. Collective."""
     path = world.from_rank_0(folder) / ".trial-save"
     pieces = {"ranks": tensors.Piece(torch.ones(1), torch.Size([world.size]), world.rank)}

@@ -45,7 +45,7 @@ class _Piece:
 class Fingerprint:
     def __init__(self, model: nn.Module) -> None:
         runtime = runtime_of(model)
-        device = runtime.world.device
+        device = runtime.device
         self._pieces = list(_pieces(runtime.shards()))
         self._piece_keys = torch.tensor([p.key for p in self._pieces], dtype=torch.int64, device=device)
         places = min(CHUNK, max((piece.stop for piece in self._pieces), default=0))

@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
-from precisionwrap.base.world import World
 from precisionwrap.checkpoint import folder as checkpoint_folder
 from precisionwrap.checkpoint.export_folder import move_into_place
+from precisionwrap.ranks.group import Group
 from recipes import disk
 from recipes.config import Config
 from recipes.errors import RecipeError, writing
@@ -27,7 +27,7 @@ class RunFolder:
         resume_from: The one that it has loaded, if any.
     """
 
-    def __init__(self, config: Config, world: World) -> None:
+    def __init__(self, config: Config, world: Group) -> None:
         self._config, self._world = config, world
         # Each rank has read its own clock for the default name.
         self.path = world.from_rank_0(config.output_dir)

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from precisionwrap.base.world import World, connect
 from precisionwrap.errors import warn
+from precisionwrap.ranks.group import Group
+from precisionwrap.ranks.startup import connect
 from recipes.config import Config
 from recipes.data.corpus import Data, prepare
 from recipes.errors import RecipeError, Stopped, brief
@@ -27,7 +28,7 @@ from recipes.tokenizer import load_tokenizer
 @dataclass(frozen=True)
 class Job:
     config: Config
-    world: World
+    world: Group
     mesh: DeviceMesh | None
     tokenizer: Any
     data: Data
@@ -84,7 +85,7 @@ def quiet_imports() -> None:
 
 
 @contextmanager
-def _one_voice(world: World) -> Iterator[None]:
+def _one_voice(world: Group) -> Iterator[None]:
     """Each warning as one line, and from one rank: the others would only repeat it."""
     import transformers
 
@@ -100,7 +101,7 @@ def _one_voice(world: World) -> Iterator[None]:
         warnings.formatwarning = before
 
 
-def _require_agreement(world: World, config: Config, data: Data) -> None:
+def _require_agreement(world: Group, config: Config, data: Data) -> None:
     """Nodes read their own disks and command lines. A difference would be a hang, or a wrong loss."""
     keys = ("batch_size", "grad_accum", "max_steps", "epochs", "eval_every", "save_every", "optimizer")
     facts = (

@@ -12,7 +12,7 @@ from typing import IO, Any, Self
 
 from tqdm import tqdm
 
-from precisionwrap.base.world import World
+from precisionwrap.ranks.group import Group
 from recipes.config import Config
 from recipes.errors import RecipeError, is_failure, writing
 from recipes.folder import write_config
@@ -20,7 +20,7 @@ from recipes.tracker import Tracker
 
 
 class Log:
-    def __init__(self, folder: Path, config: Config, world: World) -> None:
+    def __init__(self, folder: Path, config: Config, world: Group) -> None:
         self._folder, self._config, self._speaks = folder, config, world.rank == 0
         self._file: IO[str] | None = None
         self._bar: tqdm | None = None

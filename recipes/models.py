@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, some, warn
+from precisionwrap.internals import torch_private
 from precisionwrap.shards.files import Stored, find_stored
 from recipes.activations import checkpoint_blocks
 from recipes.compiled import compile_blocks

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
-from precisionwrap.base.world import World
+from precisionwrap.ranks.group import Group
 from recipes.errors import brief, is_failure
 
 _POLL_SECONDS = 0.5
@@ -20,7 +20,7 @@ _GRACE_SECONDS = 2  # in which a rank that has the same error ends by itself, an
 
 
 @contextmanager
-def ending_together(world: World) -> Iterator[None]:
+def ending_together(world: Group) -> Iterator[None]:
     """Tell the other ranks of an error that leaves this block, and end this process if one tells of theirs.
 
     They tell each other through the group's store, so it takes no collective but one at the start.

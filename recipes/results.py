@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import precisionwrap as pw
-from precisionwrap.libraries.transformers_files import save_generation_config
+from precisionwrap.model_libraries.transformers_files import save_generation_config
 from recipes.folder import staged
 from recipes.hub import processor_files
 from recipes.job import Job

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from precisionwrap.base.world import World
+from precisionwrap.ranks.group import Group
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP") if hasattr(signal, name)]
 
@@ -41,7 +41,7 @@ class StopRequests:
             if not under_nohup:
                 self._handlers[number] = signal.signal(number, self._note)
 
-    def compare(self, world: World) -> int:
+    def compare(self, world: Group) -> int:
         """Update `agreed`, and give it. Collective."""
         self.agreed = int(world.stack(torch.tensor([self.mine], device=world.device)).max())
         return self.agreed

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import precisionwrap as pw
-from precisionwrap.base.world import connect
+from precisionwrap.ranks.startup import connect
 from precisionwrap.runtime.runtime import runtime_of
 
 WORLD = connect()
@@ -108,7 +108,7 @@ def memory_of_lean(args: argparse.Namespace) -> None:
             )  # just before gradients are freed, when most are held
             run.step(state.look)
             sizes = sorted(sum(tensor.numel for tensor in unit.params) for unit in runtime.plan.units)
-            bound, copies = 4.1 + 2 * sum(sizes[-2:]) / sum(sizes), runtime.backend.shard_count
+            bound, copies = 4.1 + 2 * sum(sizes[-2:]) / sum(sizes), runtime.backend.ranks.sharers.size
             held = max(WORLD.gather(state.peak)) * copies / sum(sizes)
             say(f"| {backend} | {policy} | {held:.2f} | {bound:.2f} | {process * copies:.1f} |")
             del run, runtime, state

@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import precisionwrap as pw
-from precisionwrap.base.world import connect, ensure_group
 from precisionwrap.policy.sources import preset_names
+from precisionwrap.ranks.startup import connect, ensure_group
 
 WORLD = connect()
 DEVICE = WORLD.device

@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import precisionwrap as pw
-from precisionwrap.base.world import connect
+from precisionwrap.ranks.startup import connect
 
 Step = Callable[[Tensor], None]
 WORLD = connect()

@@ -19,8 +19,8 @@ from benchmarking import VOCAB, PeakMemory, interleave, llama, ratio, timed
 from torch import nn
 
 import precisionwrap as pw
-from precisionwrap.base.world import connect
 from precisionwrap.errors import PrecisionWarning
+from precisionwrap.ranks.startup import connect
 from precisionwrap.runtime.runtime import runtime_of
 
 DEVICE = connect().device

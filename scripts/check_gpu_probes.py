@@ -44,8 +44,8 @@ def share(way: str) -> None:
 
 
 def try_collective(name: str) -> None:
-    from precisionwrap.base import versions
-    from precisionwrap.base.world import connect
+    from precisionwrap.internals import versions
+    from precisionwrap.ranks.startup import connect
 
     world = connect()
     rank = world.rank
@@ -74,7 +74,7 @@ def try_collective(name: str) -> None:
 
 
 def time_all_reduce(count: int = 50) -> float:
-    from precisionwrap.base.world import connect
+    from precisionwrap.ranks.startup import connect
 
     value, start = torch.zeros(1, device=connect().device), time.perf_counter()
     for _ in range(count):

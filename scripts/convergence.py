@@ -28,8 +28,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import precisionwrap as pw
-from precisionwrap.base.world import connect
 from precisionwrap.errors import PrecisionWarning
+from precisionwrap.ranks.startup import connect
 
 Batch = tuple[Tensor, int]  # token ids, and how many of the last ones are targets
 

@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import transformers
 
-from precisionwrap.base.world import connect
+from precisionwrap.ranks.startup import connect
 from tests import adapters, architectures
 from tests.exports import check_export
 

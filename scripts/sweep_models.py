@@ -15,7 +15,8 @@ from pathlib import Path
 import transformers
 from benchmarking import say
 
-from precisionwrap.base.world import World, connect
+from precisionwrap.ranks.group import Group
+from precisionwrap.ranks.startup import connect
 from tests.architectures import Unsupported, causal_lm_types, tiny_causal_lm
 from tests.exports import check_export
 from tests.gradients import check_gradients
@@ -23,7 +24,7 @@ from tests.gradients import check_gradients
 FAILED, LEFT_OUT = "FAILED", "cannot be made tiny"
 
 
-def outcome(model_type: str, args: argparse.Namespace, world: World) -> tuple[str, str]:
+def outcome(model_type: str, args: argparse.Namespace, world: Group) -> tuple[str, str]:
     """What became of one architecture, and any detail."""
     try:
         model = tiny_causal_lm(model_type)

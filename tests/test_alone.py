@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import precisionwrap as pw
-from precisionwrap.base import meeting
+from precisionwrap.ranks import meeting
 from tests.helpers import DEVICE, DISTRIBUTED, collectives, on_ranks, rank
 
 CALLS = {

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from precisionwrap.base import devices, world
 from precisionwrap.errors import PolicyError
+from precisionwrap.ranks import devices
 
 TWO, ONE = ("a", "b"), ("a",)
 
@@ -40,8 +40,8 @@ def take_device(seats, backend):
         with ExitStack() as stack:
             for name, stand_in in stand_ins.items():
                 stack.enter_context(mock.patch(name, stand_in))
-            device = world.connect().device
-            assert device == world.connect().device == torch.device("cuda", mine.current)
+            device = group.connect().device
+            assert device == group.connect().device == torch.device("cuda", mine.current)
             return mine.sees[device.index]
     except PolicyError as error:
         return str(error)

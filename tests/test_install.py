@@ -19,7 +19,7 @@ def test_the_wheel_runs_away_from_the_checkout(tmp_path):
         "precisionwrap",
         "recipes",
     }
-    assert all((site / "precisionwrap/numerics" / name).is_file() for name in ("native.c", "gpu.triton"))
+    assert all((site / "precisionwrap/codegen" / name).is_file() for name in ("native.c", "gpu.triton"))
     command = [
         sys.executable,
         "-m",

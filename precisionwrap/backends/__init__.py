@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from precisionwrap.backends.base import Backend
-from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError
+from precisionwrap.internals import modules
 
 _OUTER_DDP = (
     "DistributedDataParallel was put around a wrapped model, whose gradients are averaged over ranks already. "

@@ -13,14 +13,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from precisionwrap.backends.cast_on_access import Caster
 from precisionwrap.backends.changes import Changes
 from precisionwrap.backends.edits import Edits, refuse_lost
-from precisionwrap.backends.ordered import Bucket, OrderedSum
-from precisionwrap.backends.reduction import Reduction
-from precisionwrap.base import torch_private
-from precisionwrap.base.meeting import Meetings
-from precisionwrap.base.nested import tensors_in
 from precisionwrap.errors import PolicyError, StateDictError
+from precisionwrap.internals import torch_private
+from precisionwrap.internals.nested import tensors_in
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import BackendConfig
+from precisionwrap.ranks.meeting import Meetings
+from precisionwrap.ranks.purposes import Ranks
+from precisionwrap.reduce.native import Reduction
+from precisionwrap.reduce.ordered import Bucket, OrderedSum
 from precisionwrap.shards.shard import Shard
 
 
@@ -50,16 +51,16 @@ class Backend:
     def __init__(
         self, model: nn.Module, config: BackendConfig, reduction: Reduction, mesh: DeviceMesh | None
     ) -> None:
-        self.model, self.config, self.reduction, self.world = model, config, reduction, reduction.world
+        self.model, self.config, self.reduction = model, config, reduction
+        self.ranks, self.device = Ranks.unsharded(reduction.world), reduction.world.device
         self.root: nn.Module = Root(model)
-        self.meetings = Meetings(self.world)
+        self.meetings = Meetings(self.ranks.all)
         self.edits = Edits()
         self.caster = Caster(self.edits, self.to_plain)
         self.on_backward: Callable[[], None] = lambda: None
         self.shards: list[Shard] = []
         self.description = config.name
-        self.shard_count = 1  # how many ranks share one copy of the weights
-        self.ordered = OrderedSum(self.world, self._show_gradients) if reduction.ordered else None
+        self.ordered = OrderedSum(self.ranks.all, self._show_gradients) if reduction.ordered else None
         self.reached: set[TensorPlan] = set()  # the parameters that this backward has a gradient for
         self.changes = Changes()
         self._forward_reached: object | None = None  # a token of the forward that this backward has reached
@@ -67,7 +68,7 @@ class Backend:
     @property
     def is_alone(self) -> bool:
         """Whether the weights are plain tensors that no other rank has to agree with."""
-        return self.world.size == 1 and not self.is_sharded
+        return self.ranks.all.size == 1 and not self.is_sharded
 
     # Wrapping
 
@@ -134,7 +135,7 @@ class Backend:
 
         Ranks may have called different units, which mixes up weights, or one may have lost a change to a weight.
         """
-        return self.world.rank + 1 if self.edits.lost else 0
+        return self.ranks.all.rank + 1 if self.edits.lost else 0
 
     # Backward
 
@@ -178,7 +179,7 @@ class Backend:
 
     @torch_private.never_compiled
     def _after_forward(self, output: Any) -> None:
-        if self.edits.is_first or self.world.size == 1:  # otherwise the step raises, on all ranks
+        if self.edits.is_first or self.ranks.all.size == 1:  # otherwise the step raises, on all ranks
             refuse_lost(self.edits.take_lost())
         # The weights' own hooks would do, but under reentrant checkpointing they see only inner backwards.
         hook_outputs(output, partial(self._output_reached, object(), self.changes.now))
@@ -220,7 +221,7 @@ class Backend:
     def _whole(self, tensor: TensorPlan, unwrap: Callable[[Tensor], Tensor] = lambda t: t) -> Shard:
         param = tensor.get()
         assert isinstance(param, nn.Parameter)
-        shard = Shard(tensor, param, start=0, owner=self.world.rank == 0, unwrap=unwrap)
+        shard = Shard(tensor, param, start=0, owner=self.ranks.all.rank == 0, unwrap=unwrap)
         self.caster.manage(shard)
         return shard
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from precisionwrap.backends.edits import CastCopy, Edits
-from precisionwrap.base import torch_private
+from precisionwrap.internals import torch_private
 from precisionwrap.shards.shard import Shard
 
 
@@ -121,7 +121,3 @@ class _CastingDict(dict[str, Any]):
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """A copied or pickled module is outside the policy, so it gets a plain dict."""
         return dict, (list(super().items()),)
-
-    def __setstate__(self, state: object) -> None:
-        """Pickles from version 0.1 hold this class itself. There it casts nothing."""
-        self.dtypes = {}

@@ -6,10 +6,10 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from precisionwrap.backends.base import Backend
-from precisionwrap.backends.reduction import Reduction
-from precisionwrap.base import versions
-from precisionwrap.base.world import ensure_group
+from precisionwrap.internals import versions
 from precisionwrap.plan.plan import Unit
+from precisionwrap.ranks.startup import ensure_group
+from precisionwrap.reduce.native import Reduction
 from precisionwrap.shards.shard import Shard
 
 
@@ -26,10 +26,10 @@ class Ddp(Backend):
         self._used: set[int] = set()  # the ids of the parameters that this backward has reached
         if not self._trainable:
             return
-        ensure_group(self.world)
+        ensure_group(self.ranks.all)
         self.root = ddp = DistributedDataParallel(
             self.root,
-            process_group=self.world.group,
+            process_group=self.ranks.gradient.group,
             init_sync=False,  # loading has done it
             gradient_as_bucket_view=True,
         )
@@ -61,7 +61,7 @@ class Ddp(Backend):
     def abandon_backward(self) -> None:
         super().abandon_backward()
         if self._trainable:
-            dist.barrier(self.world.group)  # buckets that were sent are still being written to
+            dist.barrier(self.ranks.gradient.group)  # buckets that were sent are still being written to
             self._reducer._reset_state()
 
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.base import torch_private
-from precisionwrap.base.aliases import Alias, written_by
-from precisionwrap.base.nested import map_tensors
-from precisionwrap.base.torch_private import DATA
 from precisionwrap.errors import PolicyError, some
+from precisionwrap.internals import torch_private
+from precisionwrap.internals.aliases import Alias, written_by
+from precisionwrap.internals.nested import map_tensors
+from precisionwrap.internals.torch_private import DATA
 from precisionwrap.shards.shard import Shard
 
 Mark = tuple[int, int]

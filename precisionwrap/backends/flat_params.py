@@ -9,7 +9,7 @@ from torch.distributed.fsdp import _runtime_utils as fsdp
 from torch.overrides import TorchFunctionMode
 
 from precisionwrap.backends.sharded import outside_inference_mode
-from precisionwrap.base import torch_private
+from precisionwrap.internals import torch_private
 
 # Where a flat tensor holds the (node, handle) of the hook that reduces it.
 _HOOK = "_post_backward_hook_state"

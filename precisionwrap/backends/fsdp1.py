@@ -16,12 +16,12 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingSt
 
 from precisionwrap.backends import flat_params
 from precisionwrap.backends.base import weak_hook
-from precisionwrap.backends.ordered import Bucket, OrderedSum
 from precisionwrap.backends.sharded import PENALTY_WAY_OUT, Call, ShardedBackend, outside_inference_mode
-from precisionwrap.base import torch_private
-from precisionwrap.base.nested import tensors_in
 from precisionwrap.errors import PolicyError, some
+from precisionwrap.internals import torch_private
+from precisionwrap.internals.nested import tensors_in
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit, narrow_to_one_dtype
+from precisionwrap.reduce.ordered import Bucket, OrderedSum
 from precisionwrap.shards.shard import Shard
 
 _STRATEGIES = {
@@ -61,7 +61,7 @@ class Fsdp1(ShardedBackend):
             if tensor.whole:
                 shards.append(self._whole(tensor))
             else:
-                shards.append(Shard(tensor, param, starts[param], self.first_replica))
+                shards.append(Shard(tensor, param, starts[param], self.ranks.replicas.rank == 0))
         return shards
 
     def finish(self, shards: list[Shard]) -> None:
@@ -99,7 +99,9 @@ class Fsdp1(ShardedBackend):
             flat_params.show_flat_ndim(self._showing_true_ndim.pop().param)
 
     def can_use(self, shard: Shard) -> bool:
-        return self.world.size == 1 or super().can_use(shard)  # a lone rank's parameters keep their shapes
+        return self.ranks.all.size == 1 or super().can_use(
+            shard
+        )  # a lone rank's parameters keep their shapes
 
     def check_storage(self) -> None:
         unlike = [s.name for s, form in self._forms.items() if (s.param.shape, s.param.dtype) != form]
@@ -190,7 +192,7 @@ class Fsdp1(ShardedBackend):
         fsdp._pre_backward_hook(wrapper, wrapper, wrapper._handle, None)
 
     def _check_direct_gradient(self, tensor: TensorPlan) -> None:
-        if self.world.size > 1 or self._hooks.aside or self._entered:  # FSDP1 would write over it
+        if self.ranks.all.size > 1 or self._hooks.aside or self._entered:  # FSDP1 would write over it
             raise PolicyError(
                 f"The loss has a term that was computed from this rank's piece of {tensor.name}, outside the "
                 f"model's forward. Name the method that uses it in wrap_model(..., methods=[...]). {PENALTY_WAY_OUT}"
@@ -225,7 +227,7 @@ class Fsdp1(ShardedBackend):
         grad, flat.grad = flat.grad, None
         handle._training_state = HandleTrainingState.BACKWARD_POST
         fsdp._post_backward_reshard(wrapper, handle)
-        padding = bucket.size * self.shard_count - len(grad)
+        padding = bucket.size * self.ranks.sharers.size - len(grad)
         self.ordered.send(bucket, nn.functional.pad(grad, (0, padding)) if padding else grad)
 
     def _show_gradients(self, bucket: Bucket, flat: Tensor | None) -> None:
@@ -245,7 +247,7 @@ class Fsdp1(ShardedBackend):
             wrapper = _Wrapper(
                 module,
                 process_group=groups[0] if len(groups) == 1 else (groups[1], groups[0]),
-                device_id=self.world.device,
+                device_id=self.device,
                 sharding_strategy=_STRATEGIES[self.config.shard, self.mesh.ndim],
                 mixed_precision=MixedPrecision(
                     unit.compute, self.reduction.dtype, cast_root_forward_inputs=False

@@ -13,7 +13,6 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor, Replicate
 
 from precisionwrap.backends.base import weak_hook
-from precisionwrap.backends.ordered import OrderedSum
 from precisionwrap.backends.sharded import (
     OTHER_SHARD_WAY_OUT,
     PENALTY_WAY_OUT,
@@ -21,10 +20,11 @@ from precisionwrap.backends.sharded import (
     ShardedBackend,
     outside_inference_mode,
 )
-from precisionwrap.base import torch_private, versions
-from precisionwrap.base.nested import Arguments, map_tensors, map_through_tuples
 from precisionwrap.errors import PolicyError, StateDictError, some
+from precisionwrap.internals import torch_private, versions
+from precisionwrap.internals.nested import Arguments, map_tensors, map_through_tuples
 from precisionwrap.plan.plan import TensorPlan, Unit
+from precisionwrap.reduce.ordered import OrderedSum
 from precisionwrap.shards.shard import Shard
 
 
@@ -140,14 +140,14 @@ class Fsdp2(ShardedBackend):
             grads = list(map(take_gradient, shards, params)) if ordered.is_open else None
             type(group).post_backward(group)  # with no gradient to find, it only reshards
             if grads:
-                flat = torch._chunk_cat(grads, 0, self.shard_count).view(-1)
+                flat = torch._chunk_cat(grads, 0, self.ranks.sharers.size).view(-1)
                 grads.clear()
                 ordered.send(bucket, flat)
 
         def take_gradient(shard: Shard, param: Any) -> Tensor:
             gathered: Any = getattr(param, "_unsharded_param", None)  # None until the unit's first forward
             if gathered is None or (grad := gathered.grad) is None:  # other ranks may have used it
-                return torch.zeros(shard.shape, dtype=shard.plan.compute, device=self.world.device)
+                return torch.zeros(shard.shape, dtype=shard.plan.compute, device=self.device)
             ordered.note_write(shard.plan)
             gathered.grad = None
             return grad
@@ -226,9 +226,9 @@ class Fsdp2(ShardedBackend):
 
     def _sharded(self, tensor: TensorPlan) -> Shard:
         rows = tensor.shape[0]
-        first = min(rows, math.ceil(rows / self.shard_count) * self.mesh.get_local_rank(self.mesh.ndim - 1))
+        first = min(rows, math.ceil(rows / self.ranks.sharers.size) * self.ranks.sharers.rank)
         param: Any = tensor.get()
-        return Shard(tensor, param, first * (tensor.numel // rows), self.first_replica, _local)
+        return Shard(tensor, param, first * (tensor.numel // rows), self.ranks.replicas.rank == 0, _local)
 
     def _replicated(self, tensor: TensorPlan) -> Shard:
         if not tensor.quantised:

@@ -7,8 +7,8 @@ import zlib
 
 import torch
 
-from precisionwrap.base.world import World
 from precisionwrap.errors import PolicyError
+from precisionwrap.ranks.group import Group
 
 END = "the end of forward"
 WAY_OUT = "Set backend.unused_params and leave skipped modules out of backend.units, or use ddp."
@@ -18,7 +18,7 @@ class Lockstep:
     """In the first forward, ranks compare each call before they make it. That is too slow to go on with, so
     afterwards each rank keeps a hash of its calls, which travels with the gradient norm."""
 
-    def __init__(self, world: World, unit_names: list[str], backend_name: str) -> None:
+    def __init__(self, world: Group, unit_names: list[str], backend_name: str) -> None:
         self._world, self._backend_name = world, backend_name
         self._names = [*unit_names, END]
         self._compares = world.size > 1

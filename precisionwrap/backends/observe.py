@@ -16,8 +16,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.parallel import DistributedDataParallel
 
-from precisionwrap.base import versions
-from precisionwrap.base.torch_private import WRAPPER_NAMES
+from precisionwrap.internals import versions
+from precisionwrap.internals.torch_private import WRAPPER_NAMES
 
 SCALERS = (torch.amp.GradScaler, ShardedGradScaler)
 SHARDED_CLIP = (FullyShardedDataParallel, "clip_grad_norm_")

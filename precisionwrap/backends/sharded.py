@@ -14,13 +14,14 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from precisionwrap.backends import lockstep
 from precisionwrap.backends.base import Backend, hook_outputs
 from precisionwrap.backends.edits import Mark, refuse_lost, watch_gathered
-from precisionwrap.backends.ordered import OrderedSum
-from precisionwrap.backends.reduction import Reduction
-from precisionwrap.base import torch_private
-from precisionwrap.base.world import ensure_group
 from precisionwrap.errors import PolicyError
+from precisionwrap.internals import torch_private
 from precisionwrap.plan.plan import TensorPlan, Unit
 from precisionwrap.policy import BackendConfig
+from precisionwrap.ranks.purposes import Ranks
+from precisionwrap.ranks.startup import ensure_group
+from precisionwrap.reduce.native import Reduction
+from precisionwrap.reduce.ordered import OrderedSum
 from precisionwrap.shards.shard import Shard
 
 SHARDED_WAY_OUT = 'Each rank holds only shards, so make that call on every rank, or pass backend="ddp".'
@@ -59,17 +60,16 @@ class ShardedBackend(Backend):
         self, model: nn.Module, config: BackendConfig, reduction: Reduction, mesh: DeviceMesh | None
     ) -> None:
         super().__init__(model, config, reduction, mesh)
-        ensure_group(self.world)
+        ensure_group(self.ranks.all)
         if mesh is None:
-            mesh = init_device_mesh(self.world.device.type, (self.world.size,))
+            mesh = init_device_mesh(self.device.type, (self.ranks.all.size,))
         elif mesh.ndim == 2 and not mesh.mesh_dim_names:  # FSDP2 insists on names
             names = ("replicate", "shard")
             mesh = DeviceMesh.from_group(
                 mesh.get_all_groups(), mesh.device_type, mesh.mesh, mesh_dim_names=names
             )
         self.mesh = mesh
-        self.first_replica = self.mesh.ndim == 1 or self.mesh.get_local_rank(0) == 0
-        self.shard_count = self.mesh.shape[-1]
+        self.ranks = Ranks.sharded(self.ranks.all, mesh)
         self.description = f"{config.name} ({config.shard}, mesh {' x '.join(map(str, self.mesh.shape))})"
         self.wrappers: dict[Unit, Any] = {}  # FSDP's module for each unit; the root is last
         self._open: list[Call] = []  # outermost first
@@ -81,7 +81,7 @@ class ShardedBackend(Backend):
     def finish(self, shards: list[Shard]) -> None:
         super().finish(shards)
         *inner, self._root_unit = self.wrappers
-        self._lockstep = lockstep.Lockstep(self.world, [unit.name for unit in inner], self.config.name)
+        self._lockstep = lockstep.Lockstep(self.ranks.all, [unit.name for unit in inner], self.config.name)
         shard_of = {shard.plan: shard for shard in shards}
         self._shards_in = {unit: [shard_of[tensor] for tensor in unit.sharded] for unit in self.wrappers}
         for module in {module for shard in shards for module, _ in shard.plan.slots.values()}:
@@ -133,7 +133,7 @@ class ShardedBackend(Backend):
     @contextmanager
     def using_up(self, unit: Unit, shards: list[Shard]) -> Iterator[None]:
         """The update follows the reduction in its stream, so the rest of backward waits for neither."""
-        module: Any = torch.get_device_module(self.world.device)
+        module: Any = torch.get_device_module(self.device)
         stream = self._updating_stream = self._stream_of_reductions(unit)
         stream.wait_stream(module.current_stream())
         for shard in shards:
@@ -149,7 +149,7 @@ class ShardedBackend(Backend):
     def _wait_for_updates(self) -> None:
         stream, self._updating_stream = self._updating_stream, None
         if stream is not None:
-            torch.get_device_module(self.world.device).current_stream().wait_stream(stream)
+            torch.get_device_module(self.device).current_stream().wait_stream(stream)
 
     def end_backward(self, wrote_gradients: bool) -> None:
         if self._entered:
@@ -213,8 +213,8 @@ class ShardedBackend(Backend):
                 hook_outputs(output, partial(self._output_reached, object(), self.changes.now))
         else:
             self.release()  # no backward will do it
-        if self.edits.is_first or self.world.size == 1:  # otherwise the step raises, on all ranks
-            refuse_lost([name for names in self.world.gather(self.edits.take_lost()) for name in names])
+        if self.edits.is_first or self.ranks.all.size == 1:  # otherwise the step raises, on all ranks
+            refuse_lost([name for names in self.ranks.all.gather(self.edits.take_lost()) for name in names])
 
     @torch_private.never_compiled
     def _before_gather(self, unit: Unit) -> None:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from precisionwrap.averages.ema import Average, Ema
 from precisionwrap.checkpoint.tensors import Piece, Reader
 from precisionwrap.errors import CheckpointError, some
-from precisionwrap.optim.ema import Average, Ema
 from precisionwrap.policy import fields
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard

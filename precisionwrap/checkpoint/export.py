@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.base.world import World
 from precisionwrap.checkpoint import folder
 from precisionwrap.checkpoint.export_folder import ExportFolder, safetensors_header, split_file
 from precisionwrap.checkpoint.layout import Layout, export_layout, saved_layout
@@ -17,9 +16,10 @@ from precisionwrap.checkpoint.load import read_state
 from precisionwrap.checkpoint.sources import CheckpointSource, LiveSource, Source, Spec
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some
-from precisionwrap.libraries import diffusers, peft, transformers_files
+from precisionwrap.model_libraries import diffusers, peft, transformers_files
 from precisionwrap.numerics.noise import chunks
 from precisionwrap.policy import fields
+from precisionwrap.ranks.group import Group
 from precisionwrap.runtime.runtime import runtime_of
 from precisionwrap.shards.arrangement import Arrangement
 from precisionwrap.shards.values import Draw, narrow
@@ -38,7 +38,7 @@ def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | 
     runtime = runtime_of(model)
     runtime.backend.meetings.meet("export()")
     runtime.plan.notice_buffers(runtime.model)
-    _write(Path(path).expanduser(), export_layout(runtime), LiveSource(runtime), dtype, runtime.world)
+    _write(Path(path).expanduser(), export_layout(runtime), LiveSource(runtime), dtype, runtime.ranks.all)
 
 
 def export_checkpoint(
@@ -47,7 +47,7 @@ def export_checkpoint(
     """What `export` would have written when the checkpoint was saved, in one process and without the model."""
     if dtype is not None:
         fields.dtype("dtype", dtype)  # before the long wait for the checksums
-    world = World(torch.device("cpu"))
+    world = Group(torch.device("cpu"))
     manifest, data = folder.verify(Path(checkpoint), world)
     state = read_state(data)
     layout = saved_layout(manifest, state["computed"])
@@ -61,7 +61,7 @@ def _write(
     layout: Layout,
     source: Source,
     dtype: torch.dtype | str | None,
-    world: World,
+    world: Group,
     files: Mapping[str, Tensor] | None = None,
 ) -> None:
     """`files` were saved with a checkpoint, and take the place of any of the layout's that have their names."""

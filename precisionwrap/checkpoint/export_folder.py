@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from precisionwrap.base.world import World
 from precisionwrap.checkpoint.sources import Spec
 from precisionwrap.errors import CheckpointError
+from precisionwrap.ranks.group import Group
 from precisionwrap.shards.files import DTYPES
 
 # A model's one file, one of its parts, or their index. The first group is the name that they share.
@@ -28,7 +28,7 @@ class ExportFolder:
     rank 0 and would be left waiting.
     """
 
-    def __init__(self, path: Path, world: World) -> None:
+    def __init__(self, path: Path, world: Group) -> None:
         self._path, self._writes = path, world.rank == 0
         self._staged: dict[Path, Path] = {}  # for each file, its hidden name
         self._streams: dict[str, BinaryIO] = {}

@@ -20,8 +20,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from precisionwrap.base.world import World
 from precisionwrap.errors import CheckpointError
+from precisionwrap.ranks.group import Group
 
 FORMAT = 3
 MANIFEST = "manifest.json"
@@ -42,7 +42,7 @@ class DamagedCheckpoint(CheckpointError):
         return f"{self.problem}. {self.way_out}."
 
 
-def publish(path: Path, manifest: Manifest, write: Callable[[Path], None], world: World) -> None:
+def publish(path: Path, manifest: Manifest, write: Callable[[Path], None], world: Group) -> None:
     """Have `write` fill a new data folder, and only then make it the checkpoint at `path`. Collective."""
     try:
         with contextlib.ExitStack() as stack:
@@ -173,7 +173,7 @@ def _current_data(path: Path) -> str:
         return ""
 
 
-def _fingerprint_together(data: Path, world: World) -> dict[str, dict[str, int]]:
+def _fingerprint_together(data: Path, world: Group) -> dict[str, dict[str, int]]:
     """Each rank takes a share of the files. Only rank 0 lists them, since nodes may cache a folder's listing."""
     with world.together():
         names = sorted(os.listdir(data)) if world.rank == 0 else []
@@ -200,7 +200,7 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def verify(path: Path, world: World) -> tuple[Manifest, Path]:
+def verify(path: Path, world: Group) -> tuple[Manifest, Path]:
     """The manifest and the data folder, once the ranks between them have checked every byte. Collective."""
     with world.together():
         path = path.expanduser()

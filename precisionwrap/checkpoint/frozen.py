@@ -19,7 +19,7 @@ _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2**-7, 2**-24
 
 def fingerprints(runtime: Runtime, names: set[str]) -> dict[str, dict[str, Any]]:
     """For each of these weights, its dtype, the sum of its bits and a sample. The same on any layout. Collective."""
-    world = runtime.world
+    world = runtime.ranks.all
     shards = [shard for shard in runtime.shards() if shard.name in names and not shard.plan.opaque]
     if not shards:
         return {}

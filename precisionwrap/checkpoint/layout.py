@@ -13,11 +13,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.base import modules
 from precisionwrap.checkpoint.skeleton import skeleton
 from precisionwrap.checkpoint.sources import LiveSource, Spec, spec_of
 from precisionwrap.errors import CheckpointError
-from precisionwrap.libraries import diffusers, peft, transformers_files
+from precisionwrap.internals import modules
+from precisionwrap.model_libraries import diffusers, peft, transformers_files
 from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.runtime.runtime import Runtime
@@ -96,7 +96,7 @@ def _format_1_layout(plain: dict[str, Any], index: dict[str, Any]) -> Layout:
 @torch.no_grad()
 def export_layout(runtime: Runtime) -> Layout:
     """The layout of a live model. Collective: rank 0 works it out for all."""
-    world, source = runtime.world, LiveSource(runtime)
+    world, source = runtime.ranks.all, LiveSource(runtime)
     whole: dict[str, Tensor] = {}
     while True:
         with world.together():

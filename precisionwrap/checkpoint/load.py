@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from precisionwrap.averages.ema import Ema, hand_over
 from precisionwrap.checkpoint import average, folder, frozen, module_state, weights
 from precisionwrap.checkpoint.folder import STATE_FILE, Manifest
 from precisionwrap.checkpoint.optimizer_state import OptimizerState
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, warn
-from precisionwrap.optim.ema import Ema, hand_over
 from precisionwrap.optim.restore import Conversions
 from precisionwrap.policy import Policy, as_plain, fields
 from precisionwrap.policy.fields import dtype_name
@@ -37,7 +37,7 @@ def load_checkpoint(
     runtime = runtime_of(model)
     checkpoint = Checkpoint(Path(path), runtime, optimizer)
     if ema is not None:
-        with runtime.world.together():
+        with runtime.ranks.all.together():
             average.require_own(ema, runtime)
             average.check(checkpoint.averages, runtime, path)
     checkpoint.load()
@@ -67,8 +67,8 @@ class Checkpoint:
         self._path, self._runtime = path, runtime
         runtime.backend.meetings.meet("load_checkpoint()")
         runtime.plan.notice_buffers(runtime.model)
-        self._manifest, data = folder.verify(path, runtime.world)
-        with runtime.world.together():
+        self._manifest, data = folder.verify(path, runtime.ranks.all)
+        with runtime.ranks.all.together():
             runtime.refuse_while_applied("load_checkpoint()")
             self._reader, self._state = Reader(data), read_state(data)
             weights.check(runtime, self._manifest, path)
@@ -95,7 +95,7 @@ class Checkpoint:
         runtime.updates, runtime.reloads = state["updates"], state["reloads"] + (1 if changes else 0)
         shards = weights.shards_to_load(runtime, self._reader, already_loaded)
         converted: Conversions = set()
-        with runtime.world.together():
+        with runtime.ranks.all.together():
             notes = weights.load(runtime, shards, self._reader, state["dithered"], converted)
             weights.load_buffers(runtime, self._manifest, self._reader, already_loaded, converted)
             module_state.restore(
@@ -105,7 +105,7 @@ class Checkpoint:
                 self._moments.restore(state["optimizer"], self._reader, converted)
         runtime.backend.note_change([shard for shard in shards if shard.plan.trainable])
         if changes:
-            dither_together(shards, runtime.draw, runtime.world)
+            dither_together(shards, runtime.draw, runtime.ranks.all)
             notes |= {f"{what} from {dtype_name(a)} to {dtype_name(b)}" for what, a, b in converted}
             warn(
                 f"{self._path} was saved under another policy ({'; '.join(changes)}). "
@@ -113,7 +113,7 @@ class Checkpoint:
             )
 
     def read_average(self, index: int) -> average.Average:
-        with self._runtime.world.together():
+        with self._runtime.ranks.all.together():
             return average.read(index, self.averages[index], self._runtime, self._reader)
 
     def fill_emas(self) -> None:

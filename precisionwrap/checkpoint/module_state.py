@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from precisionwrap.base import modules, torch_private
+from precisionwrap.internals import modules, torch_private
 
 
 def collect(model: nn.Module) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precisionwrap.base.nested import map_tensors
 from precisionwrap.checkpoint.tensors import Piece, Reader
 from precisionwrap.errors import CheckpointError, some
-from precisionwrap.libraries import torchao
+from precisionwrap.internals.nested import map_tensors
+from precisionwrap.model_libraries import torchao
 from precisionwrap.optim.methods import Method
 from precisionwrap.optim.optimizer import WrappedOptimizer
 from precisionwrap.optim.restore import Conversions, Saved, require_room, restored

@@ -13,15 +13,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from precisionwrap.averages.ema import Ema
 from precisionwrap.backends.base import is_distributed
-from precisionwrap.base.nested import tensors_in
 from precisionwrap.checkpoint import average, folder, frozen, module_state, tensors
 from precisionwrap.checkpoint.layout import Layout, export_layout
 from precisionwrap.checkpoint.optimizer_state import OptimizerState
 from precisionwrap.checkpoint.sources import dithered_dtypes
 from precisionwrap.checkpoint.tensors import Piece
 from precisionwrap.errors import CheckpointError
-from precisionwrap.optim.ema import Ema
+from precisionwrap.internals.nested import tensors_in
 from precisionwrap.policy import as_plain
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.runtime.runtime import Runtime, runtime_of
@@ -57,7 +57,7 @@ def save(
     files: Mapping[str, bytes] | None = None,
 ) -> None:
     """`save_checkpoint`, with any number of averages. Rank 0's `files`, such as a tokenizer's, go into its export."""
-    world = runtime.world
+    world = runtime.ranks.all
     runtime.backend.meetings.meet("save_checkpoint()")
     runtime.plan.notice_buffers(runtime.model)
     with world.together():
@@ -160,7 +160,7 @@ def _model_pieces(runtime: Runtime, left_out: set[str]) -> tuple[dict[str, Piece
         if plan.saved_names:
             buffer = plan.get().detach()
             index[plan.name] = {"shape": list(buffer.shape), "saved": True}
-            if runtime.world.rank == 0:
+            if runtime.ranks.all.rank == 0:
                 pieces[f"model.{plan.name}"] = Piece(buffer.reshape(-1), buffer.shape)
     return pieces, index
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from precisionwrap.base import modules, torch_private
+from precisionwrap.internals import modules, torch_private
 from precisionwrap.plan.plan import TensorPlan
 
 

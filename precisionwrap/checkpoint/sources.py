@@ -65,7 +65,7 @@ class LiveSource:
     """Reading is collective: all ranks ask for the same ranges, and all get them."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._world, self._is_sharded = runtime.world, runtime.backend.is_sharded
+        self._world, self._is_sharded = runtime.ranks.all, runtime.backend.is_sharded
         self._plans = {plan.name: plan for plan in runtime.plan.tensors}
         self._shards = {shard.name: shard for shard in runtime.shards()}
         self._average = runtime.applied_average or {}

@@ -15,9 +15,9 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from precisionwrap.base.torch_private import DCP_RECORDS
-from precisionwrap.base.world import World
 from precisionwrap.errors import CheckpointError
+from precisionwrap.internals.torch_private import DCP_RECORDS
+from precisionwrap.ranks.group import Group
 from precisionwrap.shards import arrangement
 
 
@@ -38,7 +38,7 @@ class Piece:
             done += math.prod(sizes)
 
 
-def write(folder: Path, pieces: dict[str, Piece], world: World) -> None:
+def write(folder: Path, pieces: dict[str, Piece], world: Group) -> None:
     """Each rank writes the pieces that it is given. Collective, and a failure is raised on all ranks."""
     try:
         with warnings.catch_warnings():

@@ -5,11 +5,11 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.base import modules, torch_private
 from precisionwrap.checkpoint.folder import Manifest
 from precisionwrap.checkpoint.sources import Dithered
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some
+from precisionwrap.internals import modules, torch_private
 from precisionwrap.optim.restore import Conversions
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
@@ -41,9 +41,9 @@ def shards_to_load(runtime: Runtime, reader: Reader, already_loaded: Collection[
     shards = [shard for shard in runtime.shards() if f"model.{shard.name}" in reader]
     if not already_loaded:
         return shards
-    with runtime.world.together():
+    with runtime.ranks.all.together():
         mine = [shard.name for shard in shards if shard.name in already_loaded and _differs(shard, reader)]
-    changed = {name for names in runtime.world.gather(mine) for name in names}
+    changed = {name for names in runtime.ranks.all.gather(mine) for name in names}
     return [shard for shard in shards if shard.name not in changed]
 
 
@@ -87,7 +87,7 @@ def load_buffers(
     for name, (module, attribute) in _unset_buffers(runtime.model).items():
         if f"model.{name}" in reader:
             values = reader.read(f"model.{name}").view(manifest["tensors"][name]["shape"])
-            setattr(module, attribute, values.to(runtime.world.device))
+            setattr(module, attribute, values.to(runtime.device))
 
 
 def _differs(shard: Shard, reader: Reader) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from precisionwrap.base.modules import starred
+from precisionwrap.internals.modules import starred
 
 
 def grouped(names: Iterable[str]) -> list[str]:

@@ -10,9 +10,9 @@ from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precisionwrap.base import torch_private
+from precisionwrap.clipping.clip import clip_by_norm, clip_by_value
 from precisionwrap.errors import PolicyError
-from precisionwrap.optim.clip import clip_by_norm, clip_by_value
+from precisionwrap.internals import torch_private
 from precisionwrap.optim.optimizer import WrappedOptimizer, wrap_optimizer
 from precisionwrap.runtime.runtime import Runtime, is_wrapped, runtime_of
 from precisionwrap.shards.shard import Shard

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError
-from precisionwrap.libraries.transformers import output_head
+from precisionwrap.internals import modules
+from precisionwrap.model_libraries.transformers import output_head
 from precisionwrap.numerics.products import operand_dtype
 from precisionwrap.policy import Policy
 from precisionwrap.runtime.runtime import Runtime, runtime_of

@@ -10,10 +10,10 @@ from packaging.specifiers import SpecifierSet
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precisionwrap.base import modules
-from precisionwrap.base.world import World
 from precisionwrap.errors import PolicyError
+from precisionwrap.internals import modules
 from precisionwrap.policy import Policy
+from precisionwrap.ranks.group import Group
 
 
 def require_version(package: str, supported: str, owner: type, methods: Iterable[str]) -> None:
@@ -27,7 +27,7 @@ def require_version(package: str, supported: str, owner: type, methods: Iterable
         )
 
 
-def require_same_ranks(world: World, device: torch.device, size: int, way_out: str) -> None:
+def require_same_ranks(world: Group, device: torch.device, size: int, way_out: str) -> None:
     if world.size != size:
         raise PolicyError(
             f"The policy would train on {world.size} ranks, but the trainer splits its data over {size}. {way_out}"

@@ -12,17 +12,18 @@ from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from precisionwrap.auto import choose_backend
-from precisionwrap.base.world import World, connect
 from precisionwrap.checkpoint.export import export
 from precisionwrap.checkpoint.load import Checkpoint
 from precisionwrap.checkpoint.save import save
+from precisionwrap.clipping.clip import clip_grad_norm_
 from precisionwrap.errors import CheckpointError, PolicyError, warn
 from precisionwrap.integrations import handover, trainer_folders, trl
 from precisionwrap.integrations.accelerate import PolicyAccelerator, remove_autocast
 from precisionwrap.integrations.trainer_folders import STATE_FOLDER, WEIGHTS_FOLDER
-from precisionwrap.optim.clip import clip_grad_norm_
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_policy, read_backend
+from precisionwrap.ranks.group import Group
+from precisionwrap.ranks.startup import connect
 from precisionwrap.runtime.runtime import is_wrapped, runtime_of
 from precisionwrap.wrap import wrap
 
@@ -37,7 +38,7 @@ class Choice:
     policy: Policy
     backend: BackendConfig
     mesh: DeviceMesh | None
-    world: World
+    world: Group
 
 
 def put_under_policy(
@@ -233,8 +234,8 @@ class PolicyTrainer(Trainer):
     def _policy_save(self, path: Path, optimizer: Any, extra: dict[str, Any]) -> None:
         runtime = runtime_of(self.model)
         runtime.backend.meetings.meet("Trainer's checkpoint")  # rank 0 may have failed to write the weights
-        with runtime.world.together():
-            if runtime.world.rank == 0:
+        with runtime.ranks.all.together():
+            if runtime.ranks.all.rank == 0:
                 extra["weights"] = trainer_folders.weights_fingerprint(path.parent)
         save(
             path, runtime, optimizer, extra, trainable_only=True, emas=list(runtime.emas) if optimizer else ()
@@ -290,8 +291,8 @@ class PolicyTrainer(Trainer):
     def _policy_load(self, path: Path, optimizer: Any) -> Checkpoint:
         runtime = runtime_of(self.model)
         saved = Checkpoint(path, runtime, optimizer)
-        with runtime.world.together():
-            if runtime.world.rank == 0:
+        with runtime.ranks.all.together():
+            if runtime.ranks.all.rank == 0:
                 trainer_folders.require_same_weights(path.parent, (saved.extra or {}).get("weights"))
         saved.load()
         return saved

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from precisionwrap.base import versions
+from precisionwrap.internals import versions
 
 # A plain dict, which torch.compile reads as a constant. It would trace into a cached function.
 _HAS_KERNEL: dict[tuple[str, torch.dtype], bool] = {}

@@ -9,8 +9,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import Tensor
 
-from precisionwrap.backends.sharded import ShardedBackend
-from precisionwrap.base.world import World, pack, unpack
+from precisionwrap.ranks.group import Group, pack, unpack
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 
@@ -26,9 +25,9 @@ class Place(NamedTuple):
 class Layout:
     """How some tensors lie on the ranks."""
 
-    world: World
-    sharers: World  # the ranks that hold one copy together with this one
-    replicas: World  # the ranks that hold the same shard as this one
+    world: Group
+    sharers: Group  # the ranks that hold one copy together with this one
+    replicas: Group  # the ranks that hold the same shard as this one
     # Of each flattened tensor, for each of the sharers. A strong reference would keep the model alive.
     ranges: WeakKeyDictionary[Shard, list[slice]]
 
@@ -49,13 +48,12 @@ _layouts: WeakKeyDictionary[Runtime, tuple[Layout, Layout]] = WeakKeyDictionary(
 def layouts_of(runtime: Runtime) -> tuple[Layout, Layout]:
     """That of the sharded tensors, and that of those which are whole on every rank. Collective the first time."""
     if runtime not in _layouts:
-        world, backend = runtime.world, runtime.backend
-        alone, shards = World(world.device), runtime.gradients.trainable
+        world = runtime.ranks.all
+        alone, shards = Group(world.device), runtime.gradients.trainable
         split, sharers, replicas = [], alone, world
-        if isinstance(backend, ShardedBackend) and backend.shard_count > 1:
+        if runtime.ranks.sharers.size > 1:
             split = [shard for shard in shards if shard.plan.whole is None]
-            *outer, sharers = (_world_of(group, world) for group in backend.mesh.get_all_groups())
-            replicas = outer[0] if outer else alone
+            sharers, replicas = runtime.ranks.sharers, runtime.ranks.replicas
         everyones = sharers.gather([slice(shard.start, shard.stop) for shard in split])
         ranges = {shard: [theirs[i] for theirs in everyones] for i, shard in enumerate(split)}
         whole = {shard: [slice(0, shard.plan.numel)] for shard in shards if shard not in ranges}
@@ -66,11 +64,7 @@ def layouts_of(runtime: Runtime) -> tuple[Layout, Layout]:
     return _layouts[runtime]
 
 
-def _world_of(group: dist.ProcessGroup, world: World) -> World:
-    return World(world.device, dist.get_rank(group), dist.get_world_size(group), group)
-
-
-def all_to_all(send: Sequence[Sequence[Tensor]], receive: Sequence[Sequence[Tensor]], world: World) -> None:
+def all_to_all(send: Sequence[Sequence[Tensor]], receive: Sequence[Sequence[Tensor]], world: Group) -> None:
     """Copy this rank's `send[other]` into the other's `receive[this]`, for all pairs in one collective."""
     sizes_out, sizes_in = ([sum(t.nbytes for t in tensors) for tensors in side] for side in (send, receive))
     outgoing = pack([tensor for tensors in send for tensor in tensors], world.device)

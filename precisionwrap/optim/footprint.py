@@ -8,15 +8,16 @@ from typing import NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from precisionwrap.backends import Backend, ordered
-from precisionwrap.base.nested import tensors_in
-from precisionwrap.libraries import torchao
-from precisionwrap.optim.ema import average_dtype
+from precisionwrap.averages.ema import average_dtype
+from precisionwrap.backends import Backend
+from precisionwrap.internals.nested import tensors_in
+from precisionwrap.model_libraries import torchao
 from precisionwrap.optim.kinds import Kind, kind_of
 from precisionwrap.optim.state_size import state_bytes
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import BackendConfig, Policy
-from precisionwrap.runtime.accumulate import SHORT_SUM, held_aside_in
+from precisionwrap.reduce import ordered
+from precisionwrap.reduce.micro_batches import SHORT_SUM, held_aside_in
 
 UNITS_IN_FLIGHT = 2  # one is at work, while the next is gathered or the last is updated
 

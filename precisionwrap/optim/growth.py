@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from precisionwrap.base.devices import upload
-from precisionwrap.optim.clip import multiply_
+from precisionwrap.clipping.clip import multiply_
 from precisionwrap.optim.state import SIZE
+from precisionwrap.ranks.devices import upload
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 
@@ -50,7 +50,7 @@ class Growth:
         self._models = [runtime.gradients.trainable for runtime in runtimes]
         self._positions = {shard: i for i, shard in enumerate(s for model in self._models for s in model)}
         # Zero stands for a tensor that has had no gradient but zeros, and a minus sign for one that has had one.
-        self._means = torch.zeros(len(self._positions), dtype=torch.float32, device=runtimes[0].world.device)
+        self._means = torch.zeros(len(self._positions), dtype=torch.float32, device=runtimes[0].device)
         self._steps: Counter[Shard] = Counter()
 
     def bound(self, shards: Sequence[Shard], norms: Tensor, optimizers: Sequence[Optimizer]) -> Tensor:

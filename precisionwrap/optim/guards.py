@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from precisionwrap.backends.edits import refuse_lost
-from precisionwrap.base import torch_private
-from precisionwrap.base.nested import tensors_in
 from precisionwrap.errors import PolicyError
-from precisionwrap.libraries import torchao
+from precisionwrap.internals import torch_private
+from precisionwrap.internals.nested import tensors_in
+from precisionwrap.model_libraries import torchao
 from precisionwrap.optim import kinds, rules
 from precisionwrap.policy import Policy
 from precisionwrap.runtime import registry

@@ -13,9 +13,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from precisionwrap.base.devices import upload
 from precisionwrap.numerics import rounding
 from precisionwrap.optim.state import SIZE, Group, State
+from precisionwrap.ranks.devices import upload
 
 SPAN = "exp_avg_span"  # this and `SIZE` are keys of the optimizer's state
 _WIDEST_SPAN = 64.0

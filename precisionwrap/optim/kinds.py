@@ -6,7 +6,7 @@ from enum import Enum, auto
 from torch import optim
 from torch.optim import Optimizer
 
-from precisionwrap.libraries import torchao, transformers
+from precisionwrap.model_libraries import torchao, transformers
 
 ELEMENTWISE = (
     optim.SGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam,

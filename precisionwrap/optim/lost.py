@@ -140,7 +140,7 @@ class LostUpdates:
 
     def after(self) -> float:
         """Of the sampled weights that had a gradient, the share whose update was lost. Collective."""
-        world = self._runtime.world
+        world = self._runtime.ranks.all
         counts = torch.zeros(len(Tally._fields), device=world.device)
         snapshots, self._snapshots = self._snapshots, {}
         self._runtime.gradients.early.observer = None

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from precisionwrap.errors import PolicyError
-from precisionwrap.libraries import torchao
+from precisionwrap.model_libraries import torchao
 from precisionwrap.optim import rules
 from precisionwrap.optim.guards import is_of_bitsandbytes
 from precisionwrap.optim.kinds import Kind, kind_of

@@ -13,18 +13,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from precisionwrap.averages import stock_averages
 from precisionwrap.backends import Backend
-from precisionwrap.base import torch_private
+from precisionwrap.clipping.clip import limit_of_step
 from precisionwrap.errors import PolicyError, some, warn
-from precisionwrap.libraries import torchao
-from precisionwrap.optim import guards, schedulers, state_dicts, stock_averages
-from precisionwrap.optim.clip import limit_of_step
-from precisionwrap.optim.early import EarlyStep, require_pieces
+from precisionwrap.gradients import request
+from precisionwrap.gradients.early_use import Updater, refuse_stale_graph
+from precisionwrap.internals import torch_private
+from precisionwrap.model_libraries import torchao
+from precisionwrap.optim import guards, schedulers, state_dicts
 from precisionwrap.optim.growth import Growth, multiply_by_gates
+from precisionwrap.optim.in_backward.step import EarlyStep, require_pieces
 from precisionwrap.optim.parts import Part, find_parts
 from precisionwrap.optim.verdict import Verdict, combine, refuse_parted_ranks
-from precisionwrap.runtime import request
-from precisionwrap.runtime.early import Updater, refuse_stale_graph
 from precisionwrap.runtime.runtime import Runtime, count_update, runtime_of
 from precisionwrap.shards.shard import Shard
 
@@ -178,7 +179,7 @@ class WrappedOptimizer(Optimizer):
 
     def _ranks_averaged_over(self) -> int:
         """What the backends divide by, and a sum must make up for."""
-        sizes = {1 if self._policy.reproducible else runtime.world.size for runtime in self._runtimes}
+        sizes = {1 if self._policy.reproducible else runtime.ranks.data.size for runtime in self._runtimes}
         if len(sizes) > 1:
             raise PolicyError(
                 "average=False needs the optimizer's models to be spread over the same number of ranks. "

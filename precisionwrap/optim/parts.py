@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError
+from precisionwrap.internals import torch_private
 from precisionwrap.optim import elementwise, exchange, guards, per_tensor, state, stock, subset, update
 from precisionwrap.optim.kinds import Kind, kind_of
 from precisionwrap.optim.methods import Method, method_for
@@ -103,7 +103,7 @@ class Part:
 
     @property
     def _device(self) -> torch.device:
-        return self.runtimes[0].world.device
+        return self.runtimes[0].device
 
     def _task(self, factors: Factors, count: int, gates: Gates, norms: Norms) -> Task:
         return Task(self.optimizer, self.policy, self.groups, factors, gates, norms, count)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precisionwrap.base.nested import map_tensors, tensors_in
 from precisionwrap.errors import PolicyError
+from precisionwrap.internals.nested import map_tensors, tensors_in
 from precisionwrap.optim import exchange, stand_ins, state
 from precisionwrap.optim.exchange import Layout, Place
 from precisionwrap.optim.stand_ins import Piece, Task

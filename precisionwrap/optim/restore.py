@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precisionwrap.base.nested import map_tensors
 from precisionwrap.errors import CheckpointError
-from precisionwrap.libraries import torchao
+from precisionwrap.internals.nested import map_tensors
+from precisionwrap.model_libraries import torchao
 from precisionwrap.numerics import noise
 from precisionwrap.optim import int8_moments, rules
 from precisionwrap.optim.state import HOST_COUNTERS, Group, State, as_stored, is_device_tensor, moment_dtype
@@ -55,7 +55,7 @@ def _placed(key: str, value: Any, optimizer: Optimizer, group: Group, runtime: R
     if isinstance(optimizer, torch.optim.Adafactor) and is_device_tensor(value):
         # Its factors must have the dtype of the weight that it sees.
         value = value.to(torch.float32 if has_rule else shard.plan.storage)
-    return map_tensors(lambda tensor: tensor.to(runtime.world.device, copy=True), value)
+    return map_tensors(lambda tensor: tensor.to(runtime.device, copy=True), value)
 
 
 def _converted(saved: Saved, rest: State, group: Group, runtime: Runtime, shard: Shard) -> dict[str, Tensor]:
@@ -80,7 +80,7 @@ def _converted(saved: Saved, rest: State, group: Group, runtime: Runtime, shard:
         key = torch.tensor(
             noise.key(policy.seed, -1, shard.name, shard.start), dtype=torch.int32, device=m.device
         )
-        largest = saved.largest_v().to(runtime.world.device)
+        largest = saved.largest_v().to(runtime.device)
         pair = int8_moments.encode(m, v, largest, group, rest, noise.draw(key, len(m)))
         moments["exp_avg"], moments["exp_avg_sq"] = pair
     return moments | {key: moments[key].to(wanted[key]) for key in keys}

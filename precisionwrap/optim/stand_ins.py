@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precisionwrap.base.nested import map_tensors
+from precisionwrap.clipping.clip import multiply_
+from precisionwrap.codegen import fusion
+from precisionwrap.codegen.fusion import Job
 from precisionwrap.errors import PolicyError
-from precisionwrap.numerics import fusion, kernels
-from precisionwrap.numerics.fusion import Job
+from precisionwrap.internals.nested import map_tensors
+from precisionwrap.numerics import kernels
 from precisionwrap.optim import state, subset
-from precisionwrap.optim.clip import multiply_
 from precisionwrap.optim.state import Group, State
 from precisionwrap.policy import Policy, has_update_rule
 from precisionwrap.shards.shard import Shard

@@ -18,9 +18,9 @@ from torch.optim import Optimizer
 
 from precisionwrap.backends.base import is_distributed
 from precisionwrap.backends.sharded import OTHER_SHARD_WAY_OUT
-from precisionwrap.base import patching, torch_private
 from precisionwrap.errors import PolicyError, StateDictError
-from precisionwrap.libraries import torchao
+from precisionwrap.internals import patching, torch_private
+from precisionwrap.model_libraries import torchao
 from precisionwrap.optim import int8_moments, state
 from precisionwrap.optim.guards import params_of
 from precisionwrap.optim.restore import Saved, require_room, restored
@@ -118,7 +118,7 @@ def _load_state_dict(original: Callable[..., None], optimizer: Optimizer, state_
     sharded = next((home.runtime for home in homes if home.runtime.backend.is_sharded), None)
     if sharded is not None:
         sharded.backend.meetings.meet("the optimizer's load_state_dict()")
-    with nullcontext() if sharded is None else sharded.world.together():
+    with nullcontext() if sharded is None else sharded.ranks.all.together():
         if record.get("format", FORMAT) > FORMAT:
             raise StateDictError(
                 f"The optimizer's state has format {record['format']}. Upgrade precisionwrap."

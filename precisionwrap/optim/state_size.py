@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precisionwrap.base import torch_private, versions
-from precisionwrap.base.nested import tensors_in
 from precisionwrap.errors import warn
-from precisionwrap.libraries import torchao
+from precisionwrap.internals import torch_private, versions
+from precisionwrap.internals.nested import tensors_in
+from precisionwrap.model_libraries import torchao
 from precisionwrap.optim import methods, rules, state
 from precisionwrap.optim.state import Group, State
 from precisionwrap.plan.plan import TensorPlan

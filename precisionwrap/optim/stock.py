@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precisionwrap.libraries import torchao
+from precisionwrap.clipping.clip import multiply_
+from precisionwrap.model_libraries import torchao
 from precisionwrap.numerics import noise
 from precisionwrap.optim import elementwise, state, subset
-from precisionwrap.optim.clip import multiply_
 from precisionwrap.optim.stand_ins import Task
 from precisionwrap.shards.shard import Shard
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError
+from precisionwrap.internals import torch_private
 from precisionwrap.optim import guards
 from precisionwrap.optim.state import Group, State
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precisionwrap.numerics import fusion
-from precisionwrap.numerics.fusion import Job
+from precisionwrap.codegen import fusion
+from precisionwrap.codegen.fusion import Job
 from precisionwrap.optim import int8_moments, state
 from precisionwrap.optim.rules import MOMENTS, AdamRule, Rule, rule_for
 from precisionwrap.optim.stand_ins import Task

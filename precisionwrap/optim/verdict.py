@@ -9,12 +9,12 @@ from torch.optim import Optimizer
 
 from precisionwrap.backends import lockstep
 from precisionwrap.backends.edits import refuse_lost
-from precisionwrap.base.devices import upload
+from precisionwrap.clipping.clip import EPSILON
+from precisionwrap.clipping.norm import measure
 from precisionwrap.errors import PolicyError
-from precisionwrap.optim.clip import EPSILON
+from precisionwrap.gradients.state import Measurement
 from precisionwrap.optim.growth import Growth
-from precisionwrap.optim.norm import measure
-from precisionwrap.runtime.gradients import Measurement
+from precisionwrap.ranks.devices import upload
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 
@@ -31,7 +31,7 @@ def refuse_parted_ranks(have_parted: bool, runtimes: Sequence[Runtime]) -> None:
         return
     for runtime in runtimes:
         refuse_lost(
-            [name for names in runtime.world.gather(runtime.backend.edits.take_lost()) for name in names]
+            [name for names in runtime.ranks.all.gather(runtime.backend.edits.take_lost()) for name in names]
         )
     raise PolicyError(
         f"Ranks called different units in this step, which mixes up sharded weights. {lockstep.WAY_OUT}"

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from precisionwrap.base import modules, torch_private
-from precisionwrap.libraries import transformers
+from precisionwrap.internals import modules, torch_private
+from precisionwrap.model_libraries import transformers
 from precisionwrap.policy import Policy
 
 _NORM_NAME = re.compile(r"Norm(alization)?(\d+[dD]?|Gated)?$")

@@ -2,9 +2,9 @@
 
 from torch import nn
 
-from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError
-from precisionwrap.libraries import transformers
+from precisionwrap.internals import modules
+from precisionwrap.model_libraries import transformers
 from precisionwrap.plan.exclusions import find_exclusions
 from precisionwrap.plan.outputs import find_outputs
 from precisionwrap.policy import Policy

@@ -2,9 +2,9 @@
 
 from torch import nn
 
-from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError, some
-from precisionwrap.libraries import peft
+from precisionwrap.internals import modules
+from precisionwrap.model_libraries import peft
 from precisionwrap.plan.quantised import is_quantised
 from precisionwrap.policy import Policy
 

@@ -9,8 +9,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.base import modules, torch_private
 from precisionwrap.errors import PolicyError
+from precisionwrap.internals import modules, torch_private
 from precisionwrap.plan.exclusions import Exclusions, find_exclusions, is_norm
 from precisionwrap.plan.outputs import find_outputs
 from precisionwrap.plan.quantised import is_opaque, is_quantised, is_scale

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.base import torch_private
+from precisionwrap.internals import torch_private
 
 
 def is_quantised(tensor: Tensor) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError
-from precisionwrap.libraries import diffusers, transformers
+from precisionwrap.internals import modules
+from precisionwrap.model_libraries import diffusers, transformers
 from precisionwrap.plan.exclusions import Exclusions, is_norm
 from precisionwrap.policy import BackendConfig
 

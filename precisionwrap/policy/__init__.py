@@ -142,10 +142,6 @@ class Policy:
         fields.known_keys("policy", values, cls)
         return super().__new__(cls)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A policy that was pickled before a field existed takes that field's default."""
-        fields.assign(self, **(vars(Policy()) | state))
-
     def __post_init__(self) -> None:
         for name in ("param_dtype", "compute_dtype", "reduce_dtype", "buffer_dtype"):
             fields.assign(self, **{name: fields.dtype(name, getattr(self, name))})

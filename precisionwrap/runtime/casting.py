@@ -9,8 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.base import modules
-from precisionwrap.base.nested import Arguments, map_arguments, map_tensors, map_through_tuples, tensors_in
+from precisionwrap.internals import modules
+from precisionwrap.internals.nested import (
+    Arguments,
+    map_arguments,
+    map_tensors,
+    map_through_tuples,
+    tensors_in,
+)
 from precisionwrap.numerics import products
 from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import Policy

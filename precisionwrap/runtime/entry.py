@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from precisionwrap.base import modules, torch_private
 from precisionwrap.errors import PolicyError, closest
+from precisionwrap.internals import modules, torch_private
 from precisionwrap.runtime.runtime import ATTRIBUTE, Runtime
 
 Handler = Callable[..., Any]  # takes the model, the function that it replaces, and the call's arguments

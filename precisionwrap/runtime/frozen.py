@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precisionwrap.base import torch_private
-from precisionwrap.base.aliases import written_by
-from precisionwrap.base.nested import map_tensors, tensors_in
 from precisionwrap.errors import PolicyError
+from precisionwrap.internals import torch_private
+from precisionwrap.internals.aliases import written_by
+from precisionwrap.internals.nested import map_tensors, tensors_in
 from precisionwrap.policy import Policy, is_pure_16_bit
 from precisionwrap.shards.shard import Shard
 

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError
+from precisionwrap.internals import torch_private
 from precisionwrap.runtime import registry
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
@@ -40,15 +40,15 @@ def move(module: nn.Module, function: Move, recurse: bool = True) -> nn.Module:
     shards = [s for s in runtime.shards() if any(m in inside for m, _ in s.plan.slots.values())]
     stored = {shard.plan.storage for shard in shards if not shard.plan.quantised}
     results = {
-        dtype: function(torch.empty(0, dtype=dtype, device=runtime.world.device))
+        dtype: function(torch.empty(0, dtype=dtype, device=runtime.device))
         for dtype in stored or [torch.int8]
     }
     for dtype, result in results.items():
         widens = result.dtype == torch.float32 and not runtime.backend.is_sharded
-        if result.device != runtime.world.device or not (result.dtype == dtype or widens):
+        if result.device != runtime.device or not (result.dtype == dtype or widens):
             raise PolicyError(
                 f"A wrapped model cannot move to {result.dtype} on {result.device}: its policy decides the dtypes, "
-                f"and it is on {runtime.world.device} already. Remove the call. To save it in another dtype, "
+                f"and it is on {runtime.device} already. Remove the call. To save it in another dtype, "
                 "call export(model, path, dtype)."
             )
     for shard in shards:

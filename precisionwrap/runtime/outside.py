@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from precisionwrap.backends import Backend
-from precisionwrap.base import torch_private
 from precisionwrap.errors import PolicyError, warn
+from precisionwrap.internals import torch_private
 from precisionwrap.runtime import registry
 from precisionwrap.shards.shard import Shard
 

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from precisionwrap.backends import Backend, refuse_outer_ddp
-from precisionwrap.base import torch_private
-from precisionwrap.base.nested import Arguments, map_arguments, tensors_in
 from precisionwrap.errors import PolicyError, some
+from precisionwrap.gradients.loss_scale import LossScaler
+from precisionwrap.gradients.state import Gradients
+from precisionwrap.internals import torch_private
+from precisionwrap.internals.nested import Arguments, map_arguments, tensors_in
 from precisionwrap.numerics import noise
 from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import Policy
 from precisionwrap.runtime import registry, wide_sums
 from precisionwrap.runtime.casting import cast_floats, explain_mismatch, rewrap_kept
 from precisionwrap.runtime.frozen import FrozenWeights
-from precisionwrap.runtime.gradients import Gradients
 from precisionwrap.runtime.outside import OutsideUse
-from precisionwrap.runtime.scale import LossScaler
 from precisionwrap.runtime.state_dicts import StateDicts
 from precisionwrap.runtime.statistics import RunningStatistics
 from precisionwrap.shards import values
@@ -33,7 +33,7 @@ ATTRIBUTE = "_precisionwrap"  # where the wrapped model and the user's own both 
 class Runtime:
     def __init__(self, model: nn.Module, policy: Policy, plan: Plan, backend: Backend) -> None:
         self.model, self.policy, self.plan, self.backend = model, policy, plan, backend
-        self.world = backend.world
+        self.ranks, self.device = backend.ranks, backend.device
         self.shard_of = {id(shard.param): shard for shard in backend.shards}
         self.scaler = LossScaler(policy.loss_scale)
         self.gradients = Gradients(backend, policy, plan)
@@ -50,7 +50,7 @@ class Runtime:
         self.updates = 0  # how often any optimizer has updated the weights. It keys the rounding noise.
         # For `describe`: the optimizers that have been seen, and whether each is inside a wrapped one.
         self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, bool] = WeakKeyDictionary()
-        self._statistics = RunningStatistics(model, plan, self.world)
+        self._statistics = RunningStatistics(model, plan, self.ranks.all)
         self._wide_sums = wide_sums.Scope(policy)
         self._frozen = FrozenWeights(backend.shards, policy)
         self._may_have_offers = False
@@ -157,7 +157,7 @@ class Runtime:
                 self._statistics.refuse_gathering()
             refuse_outer_ddp(shard.param for shard in self.gradients.trainable)
         # A caller who has moved some inputs has left the others where the model wants them, such as lengths.
-        device = self.world.device
+        device = self.device
         if any(tensor.device == device for tensor in tensors_in((args, kwargs))):
             return args, kwargs
         return map_arguments(lambda tensor: _moved(tensor, device), args, kwargs)
@@ -166,7 +166,7 @@ class Runtime:
         if self.policy.autocast is None:
             return nullcontext()
         # Without its cache, autocast treats FSDP1's views as it does other backends' parameters.
-        return torch.autocast(self.world.device.type, self.policy.autocast, cache_enabled=False)
+        return torch.autocast(self.device.type, self.policy.autocast, cache_enabled=False)
 
     def _on_backward(self) -> None:
         self._refuse_training_after_a_cast()

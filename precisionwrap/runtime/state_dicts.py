@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from precisionwrap.backends.base import is_distributed
 from precisionwrap.backends.sharded import SHARDED_WAY_OUT
-from precisionwrap.base import modules, torch_private
 from precisionwrap.errors import PolicyError, StateDictError, some
+from precisionwrap.internals import modules, torch_private
 from precisionwrap.runtime import registry
 from precisionwrap.shards import values
 from precisionwrap.shards.shard import Shard
@@ -65,7 +65,7 @@ class StateDicts:
     @contextmanager
     def for_rank_0_only(self) -> Iterator[None]:
         """Inside, other ranks get NaNs that take no memory in place of gathered weights."""
-        self._rank_0_only = self._runtime.world.rank != 0
+        self._rank_0_only = self._runtime.ranks.all.rank != 0
         try:
             yield
         finally:
@@ -92,7 +92,7 @@ class StateDicts:
                 "every rank, or save the whole model and load it again."
             )
         else:
-            whole = shard.gather(shard.local, self._runtime.world)
+            whole = shard.gather(shard.local, self._runtime.ranks.all)
             stand_in = torch.full((), torch.nan, dtype=whole.dtype, device="cpu").expand(shard.shape)
             whole = stand_in if self._rank_0_only else whole.cpu()
         if self._gathered is not None:

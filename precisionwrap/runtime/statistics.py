@@ -2,15 +2,15 @@
 
 from torch import nn
 
-from precisionwrap.base import modules
-from precisionwrap.base.world import World
 from precisionwrap.errors import PolicyError
+from precisionwrap.internals import modules
 from precisionwrap.plan.exclusions import is_norm
 from precisionwrap.plan.plan import Plan, TensorPlan
+from precisionwrap.ranks.group import Group
 
 
 class RunningStatistics:
-    def __init__(self, model: nn.Module, plan: Plan, world: World) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, world: Group) -> None:
         self._world = world
         self._buffers = [buffer for buffer in plan.buffers if _is_a_ranks_own_statistic(buffer)]
         self._layers = {

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from precisionwrap.base import patching, torch_private
+from precisionwrap.internals import patching, torch_private
 from precisionwrap.policy import Policy, is_pure_16_bit
 
 _LOSSES = (

@@ -14,9 +14,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from precisionwrap.base import modules
 from precisionwrap.errors import PolicyError, some
-from precisionwrap.libraries import diffusers, peft, transformers_files
+from precisionwrap.internals import modules
+from precisionwrap.model_libraries import diffusers, peft, transformers_files
 from precisionwrap.shards.arrangement import Arrangement
 from precisionwrap.shards.tracing import Tracer
 

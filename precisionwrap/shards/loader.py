@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.base.world import World
 from precisionwrap.errors import PolicyError, some
 from precisionwrap.numerics import noise
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import Policy
+from precisionwrap.ranks.group import Group
 from precisionwrap.shards.files import Stored
 from precisionwrap.shards.shard import Shard
 from precisionwrap.shards.values import Draw, dither_together, store
@@ -23,7 +23,7 @@ class Loader:
     """A tensor's value comes from a file, else from the function, else from rank 0's own tensor."""
 
     def __init__(
-        self, plan: Plan, policy: Policy, world: World, stored: dict[str, Stored], weights: Weights
+        self, plan: Plan, policy: Policy, world: Group, stored: dict[str, Stored], weights: Weights
     ) -> None:
         self._draw, self._world, self._stored = Draw(policy.seed, noise.load_step(0, 0)), world, stored
         self._wide: dict[TensorPlan, Tensor] = {}  # this unit's values that bf16 storage would cut short

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from precisionwrap.base.torch_private import DATA
-from precisionwrap.base.world import World
+from precisionwrap.internals.torch_private import DATA
 from precisionwrap.plan.plan import TensorPlan
+from precisionwrap.ranks.group import Group
 
 SAMPLE_SIZE = 256  # Checkpoints hold samples, so this is part of their format.
 
@@ -75,11 +75,11 @@ class Shard:
         # `.data` forgets that this is a view. torch.compile would guard on the base's shape.
         return DATA.__get__(DATA.__get__(self.unwrap(tensor)).view(-1))
 
-    def gather(self, piece: Tensor, world: World) -> Tensor:
+    def gather(self, piece: Tensor, world: Group) -> Tensor:
         """The whole tensor, on every rank, from each rank's `piece`. Collective."""
         return self.gather_range(piece, world, 0, self.plan.numel).view(self.shape)
 
-    def gather_range(self, piece: Tensor, world: World, start: int, stop: int) -> Tensor:
+    def gather_range(self, piece: Tensor, world: Group, start: int, stop: int) -> Tensor:
         """Like `gather`, for the elements `start:stop` of the flattened whole."""
         values = piece.new_zeros(stop - start)
         begin, end = max(start, self.start), min(stop, self.stop)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from precisionwrap.base import torch_private
-from precisionwrap.base.nested import tensors_in
+from precisionwrap.internals import torch_private
+from precisionwrap.internals.nested import tensors_in
 from precisionwrap.shards.arrangement import Arrangement, Elements, Join, View
 
 _aten = torch.ops.aten

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from precisionwrap.base.world import World
 from precisionwrap.numerics import noise, rounding
+from precisionwrap.ranks.group import Group
 from precisionwrap.shards.shard import Shard
 
 # Elements at a time, which bounds the temporaries. A CPU is fastest within its cache. An accelerator waits for
@@ -90,7 +90,7 @@ class Survey:
         return Survey(grids, min(self.least, other.least), max(self.most, other.most))
 
 
-def dither_together(shards: Sequence[Shard], draw: Draw, world: World) -> None:
+def dither_together(shards: Sequence[Shard], draw: Draw, world: Group) -> None:
     """Dither weights of which each rank has seen only its own range. Collective."""
     if shards := [shard for shard in shards if shard.plan.seen_in is not None]:
         everyones = world.gather([Survey.of(_held_values(shard)) for shard in shards])

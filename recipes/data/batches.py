@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from precisionwrap.base.world import World
+from precisionwrap.ranks.group import Group
 from recipes.data.tokens import Tokens
 
 IGNORE = -100
@@ -44,7 +44,7 @@ class Collator:
     """Makes batches. On an accelerator their widths are rounded up, though never past `max_width`."""
 
     pad_id: int
-    world: World
+    world: Group
     batch_size: int
     max_width: int = 0
 

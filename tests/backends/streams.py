@@ -25,7 +25,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import precisionwrap
-from precisionwrap.base import torch_private
+from precisionwrap.internals import torch_private
 
 LIBRARY = str(Path(precisionwrap.__file__).parent)
 COLLECTIVES = ("all_reduce", "all_to_all_single", "all_to_all", "all_gather", "reduce_scatter", "broadcast")

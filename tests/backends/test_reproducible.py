@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import precisionwrap as pw
-from precisionwrap.backends import ordered, reduction
+from precisionwrap.reduce import native, ordered
 from tests.helpers import (
     DEVICE,
     DISTRIBUTED,
@@ -134,7 +134,7 @@ def test_a_run_may_change_its_layout_midway(ranks, on_one_process, tmp_path):
 
 def norms_of(backend):
     """Squares of very different sizes, whose plain fp64 sum depends on where the shards end."""
-    from precisionwrap.optim import norm
+    from precisionwrap.clipping import norm
     from precisionwrap.runtime.runtime import runtime_of
 
     torch.manual_seed(0)
@@ -246,11 +246,11 @@ def test_ddps_first_backward_widens_a_piece_at_a_time(backend):
         sizes.append(sent.numel())
         return all_reduce(sent, *args, **options)
 
-    for piece in (reduction.PIECE, 100):
+    for piece in (native.PIECE, 100):
         model, optimizer = wrapped("bf16_sr", backend)
         sizes.clear()
         with (
-            mock.patch.object(reduction, "PIECE", piece),
+            mock.patch.object(native, "PIECE", piece),
             mock.patch("torch.distributed.all_reduce", recording),
         ):
             optimizer.backward(model(batch(rank())))

@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import precisionwrap as pw
-from precisionwrap.backends import ordered
 from precisionwrap.backends.fsdp2 import Fsdp2
-from precisionwrap.base import torch_private
+from precisionwrap.internals import torch_private
+from precisionwrap.reduce import ordered
 from tests.backends import streams
 from tests.helpers import DEVICE, DISTRIBUTED, SHARDED, eager, on_ranks, rank
 
@@ -103,7 +103,7 @@ def test_it_finds_our_end_of_backward_ahead_of_torchs(backend):
 @on_ranks("fsdp2")
 def test_it_finds_an_early_update_ahead_of_its_reduction(backend):
     with mock.patch.object(Fsdp2, "_stream_of_reductions", streams.current_stream):
-        assert "under precisionwrap/numerics/" in races_in(backend, CASES["bf16_lean"])
+        assert "under precisionwrap/codegen/" in races_in(backend, CASES["bf16_lean"])
 
 
 @on_ranks("fsdp1")

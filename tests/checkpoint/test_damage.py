@@ -111,7 +111,7 @@ def test_another_model_or_optimizer_is_named(backend, tmp_path):
 
 @on_ranks("fsdp2", full=[0, 1])
 @mock.patch(
-    "precisionwrap.base.meeting.Meetings.meet", mock.Mock()
+    "precisionwrap.ranks.meeting.Meetings.meet", mock.Mock()
 )  # the limit would also hit the suite's store
 def test_a_full_disk_leaves_the_last_checkpoint_whole(backend, full, tmp_path):
     run = saved(path := tmp_path / "saved", backend)

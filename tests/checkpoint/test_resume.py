@@ -53,7 +53,7 @@ def everything(model, optimizer):
         (name, buffer.shape, buffer.cpu().flatten()) for name, buffer in model.named_buffers() if rank() == 0
     ]
     parts = {}
-    for name, shape, piece in itertools.chain(*runtime.world.gather(mine)):
+    for name, shape, piece in itertools.chain(*runtime.ranks.all.gather(mine)):
         parts.setdefault((name, shape), []).append(piece)
     return {
         name: pieces[0] if name.endswith(":step") else torch.cat(pieces).view(shape)

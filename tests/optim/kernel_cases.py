@@ -4,8 +4,9 @@ import itertools
 
 import torch
 
-from precisionwrap.numerics import averaging, fusion, kernels, noise, table
-from precisionwrap.numerics.trace import trace_update
+from precisionwrap.codegen import fusion, table
+from precisionwrap.codegen.trace import trace_update
+from precisionwrap.numerics import averaging, kernels, noise
 
 DTYPES = {"b": torch.bfloat16, "h": torch.float16, "f": torch.float32, "i": torch.int8, "-": None}
 # The kernel, whether it rounds without bias, and the dtypes of weight, hidden bits, gradient and moments.

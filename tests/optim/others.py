@@ -132,7 +132,7 @@ def run_plain(name, steps, lr=1e-2, shapes=Given.SHAPES):
 
 def snapshot(model, optimizer):
     """Whole weights, hidden bits and state, whatever the layout. Ranks that hold the same must agree."""
-    from precisionwrap.base.nested import tensors_in
+    from precisionwrap.internals.nested import tensors_in
     from precisionwrap.optim.state import split
 
     runtime, mine = runtime_of(model), []
@@ -149,6 +149,6 @@ def snapshot(model, optimizer):
                 whole = whole.float() if key == "step" else whole
                 mine.append((f"{shard.name}:{key}", 0, whole.cpu().flatten().clone()))
     parts = {}
-    for name, start, values in itertools.chain(*runtime.world.gather(mine)):
+    for name, start, values in itertools.chain(*runtime.ranks.all.gather(mine)):
         assert torch.equal(parts.setdefault(name, {}).setdefault(start, values), values), name
     return {name: torch.cat([ranges[start] for start in sorted(ranges)]) for name, ranges in parts.items()}

@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import precisionwrap as pw
+from precisionwrap.clipping import clip, norm
 from precisionwrap.errors import PrecisionWarning
-from precisionwrap.optim import clip, norm
 from precisionwrap.runtime.runtime import runtime_of
 from tests.helpers import (
     DEVICE,

@@ -31,7 +31,7 @@ from tests.zoo import MODELS, SMALL, train, wrapped_adamw
 def whole(model, piece_of):
     runtime = runtime_of(model)
     trainable = [shard for shard in runtime.shards() if shard.plan.trainable]
-    return {shard.name: shard.gather(piece_of(shard), runtime.world).cpu() for shard in trainable}
+    return {shard.name: shard.gather(piece_of(shard), runtime.ranks.all).cpu() for shard in trainable}
 
 
 def average_of(model, ema):

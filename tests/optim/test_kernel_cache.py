@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from precisionwrap.numerics import gpu, native, table
+from precisionwrap.codegen import gpu, native, table
 
 DAMAGE = {
     "cut short": lambda content: content[: len(content) // 4],

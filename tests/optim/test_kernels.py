@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from precisionwrap.numerics import cache, gpu, native, table
+from precisionwrap.codegen import cache, gpu, native, table
 from tests.helpers import DEVICE
 from tests.optim.kernel_cases import MIXES, SHAPES, assert_sums_as_eager, assert_updates_as_eager
 

@@ -11,8 +11,9 @@ from torch import nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import precisionwrap as pw
+from precisionwrap.codegen import fusion, table
 from precisionwrap.errors import PrecisionWarning
-from precisionwrap.numerics import fusion, noise, rounding, table
+from precisionwrap.numerics import noise, rounding
 from precisionwrap.runtime.runtime import runtime_of
 from precisionwrap.shards.values import full_precision
 from tests.helpers import (

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from precisionwrap.numerics import gpu
+from precisionwrap.codegen import gpu
 from tests.optim.kernel_cases import MIXES, assert_sums_as_eager, assert_updates_as_eager, trace_of
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import precisionwrap as pw
-from precisionwrap.base.world import connect
+from precisionwrap.ranks.startup import connect
 from recipes import cross_entropy
 from recipes.data.batches import Collator
 from recipes.data.tokens import Tokens

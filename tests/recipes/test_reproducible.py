@@ -9,7 +9,7 @@ from torch import nn
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import precisionwrap as pw
-from precisionwrap.base.world import World
+from precisionwrap.ranks.group import Group
 from precisionwrap.runtime.runtime import runtime_of
 from recipes import fingerprint
 from recipes.data.batches import Collator
@@ -47,7 +47,7 @@ def test_a_micro_batch_depends_only_on_its_number(rows):
     rows = [[Tokens(np.full(2 + n % 5, n), np.arange(2 + n % 5) > 0)] for n in range(rows)]
 
     def in_order(size):
-        worlds = [World(torch.device("cpu"), rank, size) for rank in range(size)]
+        worlds = [Group(torch.device("cpu"), rank, size) for rank in range(size)]
         shares = [Collator(0, world, 2).share_by_number(rows, 6) for world in worlds]
         return [
             (b.inputs["input_ids"].tolist(), b.weight) for turn in zip(*shares, strict=True) for b in turn

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from precisionwrap.base.world import World
+from precisionwrap.ranks.group import Group
 from recipes.data.batches import Collator, count_targets, pack, stream
 from recipes.data.corpus import Corpus
 from recipes.data.examples import Example
@@ -53,7 +53,7 @@ def test_one_start_token_and_an_end_token_that_is_not_padding(template):
         tokenizer_object=words, bos_token="<s>", eos_token="</s>", pad_token="</s>"
     )
     (short, _), (long, _) = encoder(template, tokenizer)([chat("ask", "say"), chat("ask ask ask", "say")])
-    batch = Collator(tokenizer.pad_token_id, World(CPU), 2)([[short], [long]])
+    batch = Collator(tokenizer.pad_token_id, Group(CPU), 2)([[short], [long]])
     assert batch.inputs["input_ids"][0].tolist() == [1, 5, 6, 2, 2, 2]
     assert batch.inputs["labels"][0].tolist() == [-100, -100, 6, 2, -100, -100]
 
@@ -135,7 +135,7 @@ def test_each_epoch_is_another_order_of_all_rows():
 @given(st.integers(1, 20), st.integers(1, 4), st.integers(1, 3))
 def test_ranks_share_all_rows_once_in_as_many_forwards(count, ranks, batch_size):
     rows = [[Tokens(np.full(2 + i % 3, i), np.arange(2 + i % 3) > 0)] for i in range(count)]
-    shares = [Collator(99, World(CPU, rank, ranks), batch_size).share(rows) for rank in range(ranks)]
+    shares = [Collator(99, Group(CPU, rank, ranks), batch_size).share(rows) for rank in range(ranks)]
     assert len({len(share) for share in shares}) == 1
     counted = [batch for share in shares for batch in share if batch.weight]
     assert sorted(i for batch in counted for i in batch.inputs["input_ids"][:, 0].tolist()) == list(
@@ -146,10 +146,10 @@ def test_ranks_share_all_rows_once_in_as_many_forwards(count, ranks, batch_size)
 
 
 def test_an_accelerator_gets_few_widths_and_none_past_the_models_last_position():
-    collate = Collator(0, World(torch.device("meta")), 1, max_width=200)
+    collate = Collator(0, Group(torch.device("meta")), 1, max_width=200)
     rows = [[Tokens(np.ones(length, int), np.arange(length) > 0)] for length in range(2, 201)]
     assert {collate([row]).inputs["input_ids"].shape[1] for row in rows} == {64, 128, 192, 200}
-    assert Collator(0, World(CPU), 1, max_width=200)([rows[0]]).inputs["input_ids"].shape == (1, 2)
+    assert Collator(0, Group(CPU), 1, max_width=200)([rows[0]]).inputs["input_ids"].shape == (1, 2)
 
 
 def test_the_preview_is_short_and_cannot_command_a_terminal():

@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from precisionwrap.base import ending
 from precisionwrap.diagnostics.handover import Watch, wait_for
 from precisionwrap.diagnostics.watch.recorder import rank_and_world
 from precisionwrap.diagnostics.watch.watcher import Watcher
+from precisionwrap.ranks import shutdown
 
 _SECONDS_TO_CLEAN_UP = 20.0
 
 
 def attach() -> None:
     watch = Watch.from_environment()
-    ending.prepare_exit()
+    shutdown.prepare_exit()
     if watch.deterministic:
         _make_deterministic()
     watcher = Watcher(Path(watch.folder), watch.steps, lambda: _stop(watch)).__enter__()
@@ -47,7 +47,7 @@ def _stop(watch: Watch) -> None:
     timer = threading.Timer(_SECONDS_TO_CLEAN_UP, _exit_now)
     timer.daemon = True
     timer.start()
-    ending.destroy_group_at_exit()
+    shutdown.destroy_group_at_exit()
     raise SystemExit(0)
 
 

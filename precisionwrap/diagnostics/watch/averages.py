@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from precisionwrap.averages.ema import Ema
 from precisionwrap.backends import observe
-from precisionwrap.base import torch_private
-from precisionwrap.base.nested import tensors_in
 from precisionwrap.diagnostics import formats
 from precisionwrap.diagnostics.records import Array, Average, Record
 from precisionwrap.diagnostics.watch import internals, sampling
 from precisionwrap.diagnostics.watch.inventory import Inventory, Weight, on_the_heap
+from precisionwrap.internals import torch_private
+from precisionwrap.internals.nested import tensors_in
 from precisionwrap.optim import lost
-from precisionwrap.optim.ema import Ema
 from precisionwrap.policy.fields import dtype_name
 
 _SEARCH_AT_STEP = 2  # some averages are only made after the first step

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from precisionwrap.base.nested import tensors_in
 from precisionwrap.diagnostics.records import SAMPLES, Gather, Record, Role
 from precisionwrap.diagnostics.watch import internals, roles, sampling
+from precisionwrap.internals.nested import tensors_in
 from precisionwrap.policy.fields import dtype_name
 
 _PACKAGE = __name__.partition(".")[0]

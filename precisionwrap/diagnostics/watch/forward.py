@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.base import torch_private
-from precisionwrap.base.modules import is_leaf
-from precisionwrap.base.nested import tensors_in
 from precisionwrap.diagnostics.records import Origin, Record
 from precisionwrap.diagnostics.watch import internals, sampling
 from precisionwrap.diagnostics.watch.fingerprint import fingerprint
 from precisionwrap.diagnostics.watch.inventory import Inventory
+from precisionwrap.internals import torch_private
+from precisionwrap.internals.modules import is_leaf
+from precisionwrap.internals.nested import tensors_in
 from precisionwrap.plan.exclusions import is_norm
 
 # A script may run any number of forwards without a backward.

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from precisionwrap.backends import observe
-from precisionwrap.base.nested import tensors_in
 from precisionwrap.diagnostics.records import Framework, Record
 from precisionwrap.diagnostics.watch import internals, rounding, sampling, script, updates
 from precisionwrap.diagnostics.watch.averages import AverageWatch
@@ -22,6 +21,7 @@ from precisionwrap.diagnostics.watch.forward import ForwardWatch
 from precisionwrap.diagnostics.watch.gradients import GradientWatch
 from precisionwrap.diagnostics.watch.inventory import Inventory, on_the_heap
 from precisionwrap.diagnostics.watch.loss import half_parts
+from precisionwrap.internals.nested import tensors_in
 from precisionwrap.policy.fields import dtype_name
 
 Optimizer = torch.optim.Optimizer
@@ -83,7 +83,9 @@ class Recorder:
     def _ranks_summed_over(self) -> int:
         """A run's loss is the mean over ranks. Under `reproducible`, each backward is given a part of a sum."""
         runtimes = [model.runtime for model in self.inventory.models if model.runtime]
-        return max((runtime.world.size for runtime in runtimes if runtime.policy.reproducible), default=1)
+        return max(
+            (runtime.ranks.data.size for runtime in runtimes if runtime.policy.reproducible), default=1
+        )
 
     def before_all_reduce(self, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
         if self.record.backwards:

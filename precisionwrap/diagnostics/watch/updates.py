@@ -12,7 +12,7 @@ from precisionwrap.diagnostics.watch import internals, sampling
 from precisionwrap.diagnostics.watch.inventory import Weight
 from precisionwrap.policy import has_update_rule
 from precisionwrap.policy.fields import dtype_name
-from precisionwrap.runtime.accumulate import held_aside_in
+from precisionwrap.reduce.micro_batches import held_aside_in
 
 Group = dict[str, Any]
 

@@ -17,12 +17,12 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from precisionwrap.backends import observe
-from precisionwrap.base import versions
 from precisionwrap.diagnostics import records
 from precisionwrap.diagnostics.handover import OVERTIME
 from precisionwrap.diagnostics.watch import internals, updates
 from precisionwrap.diagnostics.watch.recorder import Optimizer, Recorder, rank_and_world
-from precisionwrap.optim.early import EarlyStep
+from precisionwrap.internals import versions
+from precisionwrap.optim.in_backward.step import EarlyStep
 
 Function = Callable[..., Any]
 

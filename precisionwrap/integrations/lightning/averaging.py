@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import Tensor, nn
 
-from precisionwrap.optim import stock_averages
+from precisionwrap.averages import stock_averages
 from precisionwrap.policy import Policy
 
 

@@ -38,7 +38,7 @@ def save_training_state(
     path: str | os.PathLike[str], parts: Parts, optimizers: list[WrappedOptimizer]
 ) -> str:
     """Returns the token."""
-    token = runtime_of(next(iter(parts.values()))).world.from_rank_0(uuid.uuid4().hex)
+    token = runtime_of(next(iter(parts.values()))).ranks.all.from_rank_0(uuid.uuid4().hex)
     averaged: set[Runtime] = set()
     for index, optimizer in enumerate(optimizers):
         for prefix, runtime in _trained_by(optimizer, parts).items():
@@ -75,7 +75,7 @@ def load_training_state(
             own = folder / _name(prefix, index)
             saved = (
                 Checkpoint(own, runtime, optimizers[index])
-                if runtime.world.from_rank_0(own.is_dir())
+                if runtime.ranks.all.from_rank_0(own.is_dir())
                 else None
             )
             if saved is None or saved.extra != token:

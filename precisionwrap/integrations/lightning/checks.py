@@ -5,10 +5,10 @@ from typing import Any
 from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging, WeightAveraging
 
 from precisionwrap.backends import backend_class
-from precisionwrap.base.world import World
 from precisionwrap.errors import PolicyError
 from precisionwrap.integrations import handover
 from precisionwrap.policy import BackendConfig, Policy
+from precisionwrap.ranks.group import Group
 
 
 def check_policy(policy: Policy) -> None:
@@ -47,7 +47,7 @@ def check_callbacks(trainer: Any, backend: BackendConfig) -> None:
             )
 
 
-def require_equal_batches(counts: object, stage: str, world: World, backend: BackendConfig) -> None:
+def require_equal_batches(counts: object, stage: str, world: Group, backend: BackendConfig) -> None:
     """A rank that had finished would leave the others waiting for its shards."""
     first, *others = world.gather(counts)
     for rank, theirs in enumerate(others, start=1):

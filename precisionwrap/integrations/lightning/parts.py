@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from precisionwrap.base import modules, torch_private
 from precisionwrap.errors import PolicyError, some
+from precisionwrap.internals import modules, torch_private
 from precisionwrap.plan.outputs import ITSELF, find_outputs
 from precisionwrap.plan.plan import make_plan
 from precisionwrap.policy import BackendConfig, Policy

@@ -15,16 +15,16 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from precisionwrap.auto import choose_backend
-from precisionwrap.base import torch_private
-from precisionwrap.base.world import connect
+from precisionwrap.clipping.clip import clip_by_norm, clip_by_value
 from precisionwrap.errors import PolicyError
 from precisionwrap.integrations import handover
 from precisionwrap.integrations.lightning import averaging, checkpoints, checks
 from precisionwrap.integrations.lightning.parts import Parts, StepOutputs, wrap_parts
-from precisionwrap.optim.clip import clip_by_norm, clip_by_value
+from precisionwrap.internals import torch_private
 from precisionwrap.optim.optimizer import WrappedOptimizer, wrap_optimizer
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_policy, read_backend
+from precisionwrap.ranks.startup import connect
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.wrap import no_sync
 
@@ -161,7 +161,7 @@ class PolicyStrategy(DDPStrategy):
     def _require_equal_batches(self, stage: str, counts: object) -> None:
         backend = self._runtimes[0].backend
         if backend.is_sharded:
-            checks.require_equal_batches(counts, stage, backend.world, backend.config)
+            checks.require_equal_batches(counts, stage, backend.ranks.all, backend.config)
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:

@@ -1,1 +1,0 @@
-"""What every layer needs: torch's private names, module trees, containers and the ranks."""

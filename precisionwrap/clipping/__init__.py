@@ -1,0 +1,1 @@
+"""The norm of a sharded gradient, and clipping by it."""

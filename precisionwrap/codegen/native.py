@@ -1,0 +1,116 @@
+"""Kernels for a CPU: C, built at first use by the system's compiler for the processor at hand."""
+
+import ctypes
+import os
+import platform
+import shlex
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from precisionwrap.codegen import cache, table
+from precisionwrap.codegen.table import Table
+from precisionwrap.codegen.trace import KEY_SIZE, Operation, Trace
+
+NEEDS = "a C compiler: `cc`, or the one that CC names"
+
+# Nothing here changes a result. A fused multiply-add would, and integers must wrap as torch's do.
+_FLAGS = ["-O3", "-march=native", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-trapping-math"]
+if platform.machine() == "x86_64":
+    _FLAGS.append("-mprefer-vector-width=512")
+# These overlap the slow roots and quotients with other work.
+_GCC_FLAGS = ["-fschedule-insns", "-fsched-pressure", "--param=sched-pressure-algorithm=2"]
+
+_TYPES = {
+    torch.float64: "double",
+    torch.float32: "float",
+    torch.float16: "_Float16",
+    torch.int32: "int32_t",
+    torch.int16: "int16_t",
+    torch.int8: "int8_t",
+    torch.bool: "bool",
+}
+_EXPRESSIONS = {
+    "load": "{0}[place]",
+    "constant": "{0}",
+    "cast": "{0}",
+    "bitcast": "as_{type}({0})",
+    "where": "{0} ? {1} : {2}",
+    "sqrt": "__builtin_sqrtf({0})",
+    "abs": "__builtin_fabsf({0})",
+    "floor": "__builtin_floorf({0})",
+}
+_READS = {
+    torch.float32: ["Element float", "AS_FLOAT(x) x"],
+    torch.bfloat16: ["Element int16_t", "AS_FLOAT(x) as_float(x << 16)"],
+}
+
+
+def update_kernel(trace: Trace) -> Callable[[Table, Tensor], None]:
+    set_up = [f"const float scalar{i} = scalars[{i}];" for i in range(trace.scalar_count)]
+    set_up += [f"const int32_t key{i} = row[KEY + {i}];" for i in range(KEY_SIZE)]
+    for column, (i, dtype) in enumerate(trace.tensors.items()):
+        set_up.append(f"{_TYPES[dtype]} *tensor{i} = (void *)row[ADDRESSES + {column}];")
+    update = []
+    for op, name in trace.results.items():
+        if op.kind == "constant" and op.dtype == torch.float32:
+            # gcc makes a clamp one instruction only if it cannot see the bound.
+            set_up.append(
+                f"static volatile float hidden_{name} = {_expression(op)}; float {name} = hidden_{name};"
+            )
+        else:
+            update.append(f"{_TYPES[op.dtype]} {name} = {_expression(op)};")
+    update += ["{}[place] = {};".format(*store.operands) for store in trace.stores]
+    macros = {"SET_UP": set_up, "FETCH_ALL": [f"FETCH(tensor{i})" for i in trace.tensors], "UPDATE": update}
+    run = _load([" \\\n".join([name, *lines]) for name, lines in macros.items()], len(trace.tensors))
+    return lambda rows, scalars: _call(run, rows, scalars)
+
+
+def norm_kernel(dtype: torch.dtype) -> Callable[[Table, Tensor, Tensor], None]:
+    """It writes each row's sum of squares to its slot in an fp64 tensor of zeros."""
+    run = _load(_READS[dtype], 1)
+    return lambda rows, ceilings, sums: _call(run, rows, ceilings, sums.new_empty(rows.tiles), sums)
+
+
+def _expression(operation: Operation) -> str:
+    template = _EXPRESSIONS.get(operation.kind, f"{{0}} {operation.kind} {{1}}")
+    return template.format(*operation.operands, type=_TYPES[operation.dtype])
+
+
+def _call(run: Callable[..., object], rows: Table, *tensors: Tensor) -> None:
+    counts = map(ctypes.c_int64, (rows.rows, rows.tiles, torch.get_num_threads()))
+    cells, *addresses = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (rows.cells, *tensors))
+    run(cells, *counts, *addresses)
+
+
+def _load(own_definitions: list[str], tensor_count: int) -> Callable[..., object]:
+    names = ("FIRST_TILE", "COUNT", "SLOT", "KEY", "ADDRESSES", "TILE")
+    definitions = [f"{name} {getattr(table, name)}" for name in names]
+    definitions += [f"WIDTH {table.ADDRESSES + tensor_count}", *own_definitions]
+    source = "".join(f"#define {line}\n" for line in definitions)
+    source += Path(__file__).with_suffix(".c").read_text()
+    # The compiler's own macros name its version and the processor's features, so unlike nodes can share a cache.
+    macros = _compile("", "-dM", "-E")
+    tuning = [] if "__clang__" in macros else _GCC_FLAGS
+    identity = " ".join([macros, *_FLAGS, *tuning, source])
+    library = cache.file_for(identity, ".so", lambda path: _build(source, path, tuning))
+    return ctypes.CDLL(str(library)).run
+
+
+def _build(source: str, path: Path, tuning: list[str]) -> None:
+    options = (*tuning, "-shared", "-fPIC", "-o", str(path), "-lm")
+    try:
+        _compile(source, "-fopenmp", *options)  # with gcc on Linux, these are torch's own threads
+    except RuntimeError:
+        _compile(source, "-fopenmp-simd", *options)  # one thread, as with Apple's clang
+
+
+def _compile(source: str, *options: str) -> str:
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, "-x", "c", "-", *options]
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{command[0]} failed: {done.stderr or done.returncode}")
+    return done.stdout

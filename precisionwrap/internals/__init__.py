@@ -1,0 +1,1 @@
+"""torch's private names, what differs between its versions, module trees and nested containers."""

@@ -1,0 +1,1 @@
+"""The processes of a job: their groups, their devices, and how they start and end."""
