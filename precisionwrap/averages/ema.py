@@ -45,6 +45,7 @@ class Ema:
     """
 
     _decay: float
+    _values: Mapping[Shard, Tensor] = {}  # as long as the constructor has not got that far
 
     def __init__(self, model: nn.Module, decay: float = 0.999, dtype: torch.dtype | str = "float32") -> None:
         self._runtime = runtime_of(model)
@@ -105,17 +106,30 @@ class Ema:
                 runtime.applied_average = None
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of the average, but for weights that are kept in fp32."""
+        return self._dtype
+
+    @property
+    def values(self) -> Mapping[Shard, Tensor]:
+        """This rank's range of each trainable weight's average, flat. The tensors are not copies."""
+        return self._values
+
+    @property
     def has_averaged(self) -> bool:
         """Whether it holds more than the weights that it started from."""
         return self._updates > 0
 
     def belongs_to(self, runtime: Runtime) -> bool:
+        """Whether it averages this model."""
         return self._runtime is runtime
 
     def saved(self) -> Average:
+        """What a checkpoint holds of it."""
         return Average(self._values, self._decay, self._dtype, self._updates)
 
     def restore(self, saved: Average) -> None:
+        """Go on from a saved average. One of another dtype is rounded without bias."""
         self.decay, self._updates = saved.decay, saved.updates
         for shard, average in self._values.items():
             values = saved.values[shard]
@@ -174,7 +188,7 @@ def hand_over(runtime: Runtime, averages: Sequence[Average]) -> None:
 
 def averages_of(runtime: Runtime) -> list[torch.dtype]:
     """The dtype of each `Ema` that the model has."""
-    return [ema._dtype for ema in runtime.emas]
+    return [ema.dtype for ema in runtime.emas]
 
 
 class _Backup:

@@ -10,7 +10,6 @@ from precisionwrap.checkpoint.tensors import Piece, Reader
 from precisionwrap.errors import CheckpointError, some
 from precisionwrap.internals.nested import map_tensors
 from precisionwrap.model_libraries import torchao
-from precisionwrap.optim.methods import Method
 from precisionwrap.optim.optimizer import WrappedOptimizer
 from precisionwrap.optim.restore import Conversions, Saved, require_room, restored
 from precisionwrap.optim.state import split
@@ -33,9 +32,10 @@ class OptimizerState:
             for owner in inner
             for group in owner.param_groups
         ]
-        self._methods = dict.fromkeys(inner, Method.STOCK)
-        if isinstance(optimizer, WrappedOptimizer):
-            self._methods = {part.optimizer: part.method for part in optimizer._parts()}
+        self._steps_directly = {
+            owner: not isinstance(optimizer, WrappedOptimizer) or optimizer.steps_parameters_directly(owner)
+            for owner in inner
+        }
         if not any(shards for _, _, shards in self._groups):
             raise CheckpointError(
                 "The optimizer holds none of this model's parameters. Build it after wrap_model."
@@ -111,7 +111,7 @@ class OptimizerState:
 
     def _refuse_factored(self, owner: Optimizer, key: str, value: object) -> None:
         """Such state is whole on every rank only where the optimizer sees whole tensors."""
-        sees_shards = self._runtime.backend.is_sharded and self._methods[owner] is Method.STOCK
+        sees_shards = self._runtime.backend.is_sharded and self._steps_directly[owner]
         if sees_shards and isinstance(value, Tensor) and value.ndim:
             raise CheckpointError(
                 f"{type(owner).__name__}'s {key} is not elementwise, so it cannot follow a weight into other "

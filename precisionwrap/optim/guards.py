@@ -128,7 +128,7 @@ def watch_stock_optimizers() -> None:
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if _trusted or getattr(optimizer, "_follows_policy", False):
+    if _trusted or getattr(optimizer, "follows_policy", False):
         return
     runtimes: dict[Runtime, None] = {}
     for param in params_of(optimizer):

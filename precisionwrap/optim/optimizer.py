@@ -24,6 +24,7 @@ from precisionwrap.model_libraries import torchao
 from precisionwrap.optim import guards, schedulers, state_dicts
 from precisionwrap.optim.growth import Growth, multiply_by_gates
 from precisionwrap.optim.in_backward.step import EarlyStep, require_pieces
+from precisionwrap.optim.methods import Method
 from precisionwrap.optim.parts import Part, find_parts
 from precisionwrap.optim.verdict import Verdict, combine, refuse_parted_ranks
 from precisionwrap.runtime.runtime import Runtime, count_update, runtime_of
@@ -58,9 +59,13 @@ def wrap_optimizer(
 
 
 class WrappedOptimizer(Optimizer):
-    """Holds no groups or state of its own, so schedulers may be built on it or on the inner optimizer."""
+    """Holds no groups or state of its own, so schedulers may be built on it or on the inner optimizer.
 
-    _follows_policy = True
+    Beside torch's interface, integrations and checkpoints use `optimizers`, `held_shards`, `scaled_loss`,
+    `steps_parameters_directly`, `own_state` and `load_own_state`.
+    """
+
+    follows_policy = True  # so the guard against unwrapped optimizers lets it step
 
     def __init__(self, optimizers: list[Optimizer], runtimes: list[Runtime]) -> None:
         self.optimizers, self._runtimes = optimizers, runtimes
@@ -126,13 +131,13 @@ class WrappedOptimizer(Optimizer):
         # A graph that is kept will need the weights again, so then `step()` updates them.
         keeps_graph = kwargs.get("retain_graph") or kwargs.get("create_graph")
         if keeps_graph or not self._policy.update_in_backward:
-            with self._scaled(loss, average) as scaled:
+            with self.scaled_loss(loss, average) as scaled:
                 scaled.backward(**kwargs)
             return
         early = self._begin_early_step()
         updaters = {r.backend: Updater(early.held, partial(early.update, r)) for r in self._runtimes}
         try:
-            with self._scaled(loss, average, updaters) as scaled:
+            with self.scaled_loss(loss, average, updaters) as scaled:
                 scaled.backward(**kwargs)
             for runtime in self._runtimes:
                 runtime.gradients.early.use_the_rest()
@@ -163,7 +168,7 @@ class WrappedOptimizer(Optimizer):
         return self._early
 
     @contextmanager
-    def _scaled(
+    def scaled_loss(
         self, loss: Tensor, average: bool = True, updaters: Mapping[Backend, Updater] | None = None
     ) -> Iterator[Tensor]:
         """For a framework that calls backward itself: it does so inside this, on the tensor that this gives."""
@@ -187,7 +192,12 @@ class WrappedOptimizer(Optimizer):
             )
         return sizes.pop()
 
-    def _held(self) -> list[Shard]:
+    def steps_parameters_directly(self, inner: Optimizer) -> bool:
+        """Whether this one of `optimizers` sees the parameters as they are stored, which on FSDP are shards."""
+        return any(part.optimizer is inner and part.method is Method.STOCK for part in self._parts())
+
+    def held_shards(self) -> list[Shard]:
+        """The trainable shards that the inner optimizers hold now, in the order of their groups."""
         return [shard for part in self._parts() for shard in part.shards]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -289,8 +299,9 @@ class WrappedOptimizer(Optimizer):
         return find_parts(self.optimizers, self._homes, self._runtimes[0])
 
     def own_state(self) -> dict[str, Any]:
+        """What the inner optimizers' state lacks, in plain values: counts, the loss scale and running norms."""
         for runtime in self._runtimes:
-            runtime.gradients.early.refuse("Saving the optimizer", self._held(), "Save after step().")
+            runtime.gradients.early.refuse("Saving the optimizer", self.held_shards(), "Save after step().")
         self._pending_early_step()
         growth = {} if self._growth is None else {"running_norms": self._growth.state_dict()}
         return {
@@ -302,6 +313,7 @@ class WrappedOptimizer(Optimizer):
         }
 
     def load_own_state(self, state: dict[str, Any]) -> None:
+        """The reverse of `own_state`."""
         self._counts = {name: state[name] for name in self._counts}
         updates = state.get("updates", state["steps"])
         for runtime in self._runtimes:

@@ -1,6 +1,6 @@
 """The life of a wrapped model: what happens around each call."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -46,7 +46,7 @@ class Runtime:
         self.was_widened = False  # whether a cast to fp32 has changed how they are stored
         self.emas: WeakKeyDictionary[Any, None] = WeakKeyDictionary()  # the model's averages, oldest first
         self.waiting_averages: list[Any] = []  # saved ones, for the `Ema`s that a resumed run is yet to make
-        self.applied_average: dict[Shard, Tensor] | None = None  # inside `Ema.applied()`, and unrounded
+        self.applied_average: Mapping[Shard, Tensor] | None = None  # inside `Ema.applied()`, and unrounded
         self.updates = 0  # how often any optimizer has updated the weights. It keys the rounding noise.
         # For `describe`: the optimizers that have been seen, and whether each is inside a wrapped one.
         self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, bool] = WeakKeyDictionary()

@@ -35,7 +35,7 @@ def whole(model, piece_of):
 
 
 def average_of(model, ema):
-    return whole(model, ema._values.get)
+    return whole(model, ema.values.get)
 
 
 def exact(shard):

@@ -83,7 +83,7 @@ class AverageWatch:
         in_training = [(weight.param, weight.param.grad) for weight in weights.values()]
         states = [dict(vars(o).get("state", {})) for o in found if isinstance(o, torch.optim.Optimizer)]
         # Ours rounds without bias. At a high decay, a few steps would not be enough to show that.
-        ours = [vars(ema).get("_values", {}) for ema in found if isinstance(ema, Ema)]
+        ours = [dict(ema.values) for ema in found if isinstance(ema, Ema)]
         known = tensors_in((in_training, states, ours))
         seen = {_address(tensor) for tensor in known if internals.has_values(tensor)}
         copies = []

@@ -93,7 +93,7 @@ def load_training_state(
 
 
 def _trained_by(optimizer: WrappedOptimizer, parts: Parts) -> dict[str, Runtime]:
-    held = set(optimizer._held())
+    held = set(optimizer.held_shards())
     runtimes = {prefix: runtime_of(part) for prefix, part in parts.items()}
     return {prefix: runtime for prefix, runtime in runtimes.items() if not held.isdisjoint(runtime.shards())}
 

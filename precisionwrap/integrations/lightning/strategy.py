@@ -239,7 +239,7 @@ class _PolicyPrecision(Precision):
         return wrapping.outputs.step() if wrapping and wrapping.outputs else nullcontext()
 
     def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        with self._strategy.optimizers[0]._scaled(tensor) as scaled:  # all optimizers share one scale
+        with self._strategy.optimizers[0].scaled_loss(tensor) as scaled:  # all optimizers share one scale
             model.backward(scaled, *args, **kwargs)
 
     def _after_closure(self, model: Any, optimizer: Any) -> None:
@@ -250,10 +250,10 @@ class _PolicyPrecision(Precision):
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
         runtimes = self._strategy._runtimes
-        clip_by_norm(runtimes, _ours(optimizer)._held(), clip_val, runtimes[0].policy.clip.norm_type)
+        clip_by_norm(runtimes, _ours(optimizer).held_shards(), clip_val, runtimes[0].policy.clip.norm_type)
 
     def clip_grad_by_value(self, optimizer: Any, clip_val: float) -> None:
-        clip_by_value(self._strategy._runtimes, _ours(optimizer)._held(), clip_val)
+        clip_by_value(self._strategy._runtimes, _ours(optimizer).held_shards(), clip_val)
 
 
 def _ours(optimizer: Any) -> WrappedOptimizer:
