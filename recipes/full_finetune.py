@@ -4,13 +4,13 @@ python -m recipes.full_finetune +policy=bf16_sr nproc=8 model.name=ORG/MODEL dat
 """
 
 import precisionwrap as pw
+from recipes.export.model import export_model, show_sample
 from recipes.job import Job
-from recipes.launch import launch
-from recipes.loop import Loop
-from recipes.loss import ChunkedLoss
-from recipes.models import load_model
-from recipes.optimizers import build_optimizer
-from recipes.results import export_model, show_sample
+from recipes.launch.command_line import launch
+from recipes.loss.chunked import ChunkedLoss
+from recipes.model.loading import load_model
+from recipes.training.loop import Loop
+from recipes.training.optimizers import build_optimizer
 
 
 def finetune(job: Job) -> None:

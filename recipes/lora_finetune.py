@@ -4,15 +4,15 @@ python -m recipes.lora_finetune nproc=8 model.name=ORG/MODEL dataset.path=train.
 """
 
 import precisionwrap as pw
-from recipes.adapters import add_adapters, locate_base
+from recipes.export.merge import export_merged, require_mergeable
+from recipes.export.model import export_model, show_sample
 from recipes.job import Job
-from recipes.launch import launch
-from recipes.loop import Loop
-from recipes.loss import ChunkedLoss
-from recipes.merge import export_merged, require_mergeable
-from recipes.models import load_model
-from recipes.optimizers import build_optimizer
-from recipes.results import export_model, show_sample
+from recipes.launch.command_line import launch
+from recipes.loss.chunked import ChunkedLoss
+from recipes.model.adapters import add_adapters, locate_base
+from recipes.model.loading import load_model
+from recipes.training.loop import Loop
+from recipes.training.optimizers import build_optimizer
 
 
 def finetune(job: Job) -> None:

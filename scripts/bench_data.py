@@ -43,8 +43,8 @@ def measure(path: Path, model: str) -> tuple[float, float]:
     from precisionwrap.policy.sources import CONF
     from recipes.config import parse
     from recipes.data.corpus import prepare
-    from recipes.job import quiet_imports
-    from recipes.tokenizer import load_tokenizer
+    from recipes.launch.start import quiet_imports
+    from recipes.model.tokenizer import load_tokenizer
 
     quiet_imports()
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):

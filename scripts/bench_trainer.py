@@ -43,7 +43,7 @@ def _job_data(overrides: list[str]):
     from recipes.config import parse
     from recipes.data.batches import stream
     from recipes.data.corpus import prepare
-    from recipes.tokenizer import load_tokenizer
+    from recipes.model.tokenizer import load_tokenizer
 
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         config = parse(OmegaConf.to_container(hydra.compose("full_finetune", overrides)))
@@ -59,7 +59,7 @@ def _result(losses: list[float], steps: list, ends: list[float], peak: float) ->
 
 def ours(overrides: list[str]) -> Result:
     from recipes.full_finetune import main
-    from recipes.log import Log
+    from recipes.output.log import Log
 
     ends, log_step = [], Log.step
 
@@ -90,7 +90,7 @@ def _peer(overrides: list[str], with_trl: bool) -> Result:
     import torch
     import transformers
 
-    from recipes.loop import peak_memory
+    from recipes.training.loop import peak_memory
 
     config, steps = _job_data(overrides)
     ends = []
@@ -145,7 +145,7 @@ def _peer(overrides: list[str], with_trl: bool) -> Result:
 
 
 def _quietly(side, overrides: list[str]) -> Result:
-    from recipes.job import quiet_imports
+    from recipes.launch.start import quiet_imports
 
     quiet_imports()
     with open(os.devnull, "w") as null, contextlib.redirect_stdout(null), contextlib.redirect_stderr(null):

@@ -60,7 +60,7 @@ def measured_run(folder: Path, arguments: str, recipe: str, ranks: int) -> tuple
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, WORLD_SIZE=str(ranks)))
         # A CPU can copy to the host, though that saves nothing.
-        stack.enter_context(mock.patch("recipes.models._check_offload"))
+        stack.enter_context(mock.patch("recipes.model.loading._check_offload"))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor))
         done = run(folder, arguments, recipe)
     return done, counters["aot_autograd"]["ok"], sum(saved)

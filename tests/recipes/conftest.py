@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from recipes.tokenizer import byte_tokenizer
+from recipes.model.tokenizer import byte_tokenizer
 
 # 45 rows to train on and 5 held out, of many lengths: no batch size divides them evenly.
 PAIRS = [

@@ -10,7 +10,7 @@ import re
 from recipes.config import Columns
 from recipes.data.examples import to_example
 from recipes.data.tokens import Encoder
-from recipes.tokenizer import byte_tokenizer
+from recipes.model.tokenizer import byte_tokenizer
 
 
 def user(word):

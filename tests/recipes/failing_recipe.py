@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from recipes.launch import launch
+from recipes.launch.command_line import launch
 from tests.nccl_teardown import wait_for_peers_in_teardown
 
 

@@ -13,7 +13,7 @@ import wandb
 import yaml
 from transformers import AutoTokenizer
 
-from recipes.tokenizer import byte_tokenizer
+from recipes.model.tokenizer import byte_tokenizer
 from tests.recipes.conftest import save_model
 from tests.recipes.runs import ROOT, run
 
@@ -142,7 +142,7 @@ def test_a_mistake_ends_with_one_short_line(base, mistake):
 
 @pytest.mark.parametrize(("arguments", "seconds"), [("", 3 * 3600), ("timeout_minutes=0.5", 30)])
 def test_the_group_gets_the_timeout(base, arguments, seconds):
-    with mock.patch("recipes.job.connect", side_effect=KeyboardInterrupt) as connect:
+    with mock.patch("recipes.launch.start.connect", side_effect=KeyboardInterrupt) as connect:
         run(None, f"{base} {arguments}")
     assert connect.call_args.kwargs["timeout"].total_seconds() == seconds
 

@@ -38,7 +38,7 @@ def traced():
 
 @pytest.mark.parametrize("activations", ["keep", "offload"])
 def test_blocks_share_their_graphs(tmp_path, base, expected, activations):
-    with traced() as graphs, mock.patch("recipes.models._check_offload"):
+    with traced() as graphs, mock.patch("recipes.model.loading._check_offload"):
         assert_follows(run(tmp_path, f"{base} {PLAIN} compile=true activations={activations}"), expected)
     assert (
         1 <= len(graphs) <= 3

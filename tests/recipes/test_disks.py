@@ -10,10 +10,11 @@ from unittest import mock
 
 import pytest
 
-from recipes import folder, progress
 from recipes.errors import RecipeError
-from recipes.log import Log
-from recipes.loop import Loop
+from recipes.output import folder
+from recipes.output.log import Log
+from recipes.training import progress
+from recipes.training.loop import Loop
 from tests.exports import contents
 from tests.failing_disk import failing_disk
 from tests.helpers import rank

@@ -11,11 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import precisionwrap as pw
 from precisionwrap.ranks.startup import connect
-from recipes import cross_entropy
 from recipes.data.batches import Collator
 from recipes.data.tokens import Tokens
 from recipes.errors import RecipeError
-from recipes.loss import ChunkedLoss, require_isolation
+from recipes.loss import cross_entropy
+from recipes.loss.chunked import ChunkedLoss, require_isolation
 from tests.helpers import distance
 
 VOCABULARY = 1000

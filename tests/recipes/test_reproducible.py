@@ -11,9 +11,9 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 import precisionwrap as pw
 from precisionwrap.ranks.group import Group
 from precisionwrap.runtime.runtime import runtime_of
-from recipes import fingerprint
 from recipes.data.batches import Collator
 from recipes.data.tokens import Tokens
+from recipes.training import fingerprint
 from tests.helpers import DISTRIBUTED, gathered
 from tests.recipes import reference
 from tests.recipes.layouts import record, resuming, run_on

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.inkling import modeling_inkling
 
-from recipes.tokenizer import byte_tokenizer
+from recipes.model.tokenizer import byte_tokenizer
 from tests.architectures import tiny_config
 from tests.exports import contents
 from tests.recipes.conftest import save_model, write_pairs

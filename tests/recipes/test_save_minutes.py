@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import yaml
 
-from recipes import progress
-from recipes.loop import Loop
+from recipes.training import progress
+from recipes.training.loop import Loop
 from tests.helpers import rank
 from tests.recipes.runs import assert_same_weights, run, run_all
 

@@ -13,7 +13,7 @@ from recipes.data.corpus import Corpus
 from recipes.data.sources import read_file
 from recipes.data.tokens import Encoder
 from recipes.errors import RecipeError
-from recipes.tokenizer import load_tokenizer
+from recipes.model.tokenizer import load_tokenizer
 from tests.recipes.conversations import (
     CONVERSATIONS,
     call,

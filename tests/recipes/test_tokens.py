@@ -14,7 +14,7 @@ from recipes.data.corpus import Corpus
 from recipes.data.examples import Example
 from recipes.data.tokens import Encoder, Tokens, plain_template
 from recipes.errors import RecipeError
-from recipes.tokenizer import byte_tokenizer
+from recipes.model.tokenizer import byte_tokenizer
 
 CPU = torch.device("cpu")
 CHATML = (

@@ -8,8 +8,8 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from recipes import job
 from recipes.config import parse
+from recipes.launch import start
 from tests.recipes import reference
 from tests.recipes.conftest import save_model, write_pairs
 from tests.recipes.reference import HELD_OUT, PLAIN, STEPS, assert_follows, mean_loss
@@ -118,7 +118,7 @@ def test_a_skipped_step_is_valid_json(tmp_path, base):
 
 
 def test_slow_bf16_gets_a_warning(tmp_path, base, monkeypatch):
-    monkeypatch.setattr(job, "has_fast_bf16", lambda device: False)
+    monkeypatch.setattr(start, "has_fast_bf16", lambda device: False)
     assert "no fast bf16" in run(tmp_path / "a", f"{base} max_steps=1").output
     assert "no fast bf16" not in run(tmp_path / "b", f"{base} max_steps=1 policy=fp32").output
 

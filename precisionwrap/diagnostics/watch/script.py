@@ -12,7 +12,7 @@ _LOOPS: dict[str, Framework] = {
     "pytorch_lightning.trainer.trainer": "lightning",
 }
 # Other projects have a package named `recipes` too. Ours lies beside precisionwrap.
-_RECIPE_LOOP = Path(__file__).resolve().parents[3] / "recipes" / "loop.py"
+_RECIPE_LOOP = Path(__file__).resolve().parents[3] / "recipes" / "training" / "loop.py"
 
 
 def script_name() -> str | None:
@@ -33,6 +33,6 @@ def framework() -> Framework:
         module = frame.f_globals.get("__name__", "")
         if module in _LOOPS:
             return _LOOPS[module]
-        if module == "recipes.loop" and Path(frame.f_code.co_filename).resolve() == _RECIPE_LOOP:
+        if module == "recipes.training.loop" and Path(frame.f_code.co_filename).resolve() == _RECIPE_LOOP:
             return "recipe"
     return "loop"

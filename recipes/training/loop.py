@@ -14,15 +14,15 @@ from torch import Tensor, nn
 import precisionwrap as pw
 from precisionwrap.errors import warn
 from precisionwrap.optim.lost import LostUpdates
-from recipes import progress
 from recipes.data.batches import Batch, Collator, Row, count_targets, count_tokens, stream
 from recipes.errors import Stopped
-from recipes.fingerprint import Fingerprint, combine
 from recipes.job import Job
-from recipes.loss import ChunkedLoss, require_isolation
-from recipes.optimizers import learning_rate, set_learning_rate, warmup_steps
-from recipes.reproducible import deterministic_kernels, require_constant_buffers
-from recipes.save_clock import SaveClock
+from recipes.loss.chunked import ChunkedLoss, require_isolation
+from recipes.training import progress
+from recipes.training.fingerprint import Fingerprint, combine
+from recipes.training.optimizers import learning_rate, set_learning_rate, warmup_steps
+from recipes.training.reproducible import deterministic_kernels, require_constant_buffers
+from recipes.training.save_clock import SaveClock
 
 SAMPLE_LOST_EVERY = 10
 STOP_NOTICE = (

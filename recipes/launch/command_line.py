@@ -18,11 +18,12 @@ from omegaconf.errors import OmegaConfBaseException
 from precisionwrap.errors import closest
 from precisionwrap.policy.sources import CONF
 from recipes.config import Config, parse
-from recipes.dry_run import dry_run
 from recipes.errors import MISTAKES, RecipeError, Stopped, brief
-from recipes.job import Recipe, quiet_imports, run_job
-from recipes.log import on_terminal
-from recipes.ranks import start_ranks
+from recipes.job import Recipe
+from recipes.launch.dry_run import dry_run
+from recipes.launch.ranks import start_ranks
+from recipes.launch.start import quiet_imports, run_job
+from recipes.output.log import on_terminal
 
 
 def launch(recipe: Recipe, config_name: str) -> None:

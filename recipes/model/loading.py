@@ -11,12 +11,12 @@ from torch import nn
 from precisionwrap.errors import PolicyError, some, warn
 from precisionwrap.internals import torch_private
 from precisionwrap.shards.files import Stored, find_stored
-from recipes.activations import checkpoint_blocks
-from recipes.compiled import compile_blocks
 from recipes.config import Config, ModelConfig
 from recipes.errors import RecipeError, explained
-from recipes.hub import fetching, processor_files, require_reachable, weight_folder
 from recipes.job import Job
+from recipes.model.activations import checkpoint_blocks
+from recipes.model.compiled import compile_blocks
+from recipes.model.hub import fetching, processor_files, require_reachable, weight_folder
 
 
 def load_model(job: Job) -> tuple[Any, Path | None]:

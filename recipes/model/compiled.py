@@ -12,8 +12,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from precisionwrap.errors import warn
 from precisionwrap.internals import torch_private
-from recipes.activations import COSTLY
 from recipes.errors import brief
+from recipes.model.activations import COSTLY
 
 Forward = Callable[..., Any]
 

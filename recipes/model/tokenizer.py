@@ -8,7 +8,7 @@ from recipes.config import ModelConfig
 from recipes.data.text import open_text
 from recipes.data.tokens import plain_template
 from recipes.errors import RecipeError, explained
-from recipes.hub import fetching, require_reachable
+from recipes.model.hub import fetching, require_reachable
 
 MAX_TEMPLATE_FILE_BYTES = 16 * 2**20  # a tokenizer_config.json may list many tokens
 

@@ -13,10 +13,10 @@ import yaml
 from precisionwrap.checkpoint import folder as checkpoint_folder
 from precisionwrap.checkpoint.export_folder import move_into_place
 from precisionwrap.ranks.group import Group
-from recipes import disk
 from recipes.config import Config
 from recipes.errors import RecipeError, writing
-from recipes.ownership import Ownership
+from recipes.output import disk
+from recipes.output.ownership import Ownership
 
 
 class RunFolder:

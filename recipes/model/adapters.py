@@ -8,8 +8,8 @@ import torch
 from precisionwrap.errors import closest
 from recipes.config import LoraConfig
 from recipes.errors import RecipeError, explained
-from recipes.folder import is_filled, staged, write_config
 from recipes.job import Job
+from recipes.output.folder import is_filled, staged, write_config
 
 
 def locate_base(job: Job, base: Any) -> None:

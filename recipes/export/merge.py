@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recipes.adapters import base_name
 from recipes.errors import RecipeError
-from recipes.folder import staged
+from recipes.export.model import save_companions
 from recipes.job import Job
-from recipes.models import add_stop_tokens, describe_model
-from recipes.results import save_companions
+from recipes.model.adapters import base_name
+from recipes.model.loading import add_stop_tokens, describe_model
+from recipes.output.folder import staged
 
 _TOLERANCE = (
     1e-3  # of the outputs' norm. In fp32 the order of sums makes far less, and a wrong merge far more.

@@ -22,10 +22,10 @@ import torch
 from torch import Tensor, nn
 
 from precisionwrap.runtime.runtime import runtime_of
-from recipes.cross_entropy import Squash, cross_entropy
 from recipes.data.batches import Batch, Collator
 from recipes.data.tokens import Tokens
 from recipes.errors import RecipeError
+from recipes.loss.cross_entropy import Squash, cross_entropy
 
 StandIn = Callable[[Tensor], Tensor]
 

@@ -3,15 +3,15 @@
 import itertools
 
 from precisionwrap.describe import preview
-from recipes.adapters import add_adapters
 from recipes.config import Config
 from recipes.data.corpus import Corpus
 from recipes.data.sources import name_of, read_dataset
 from recipes.data.tokens import Encoder
 from recipes.errors import RecipeError, Unavailable
-from recipes.models import build_empty, describe_model
-from recipes.optimizers import plan_optimizers
-from recipes.tokenizer import load_chat_template, load_tokenizer
+from recipes.model.adapters import add_adapters
+from recipes.model.loading import build_empty, describe_model
+from recipes.model.tokenizer import load_chat_template, load_tokenizer
+from recipes.training.optimizers import plan_optimizers
 
 EXAMPLES_TO_CHECK = 1000
 

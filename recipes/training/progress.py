@@ -21,10 +21,10 @@ from precisionwrap.checkpoint.save import save as save_with_files
 from precisionwrap.errors import warn
 from precisionwrap.runtime.runtime import runtime_of
 from recipes.errors import RecipeError
+from recipes.export.model import companion_files
 from recipes.job import Job
-from recipes.optimizers import option_names
-from recipes.reproducible import threads_that_matter
-from recipes.results import companion_files
+from recipes.training.optimizers import option_names
+from recipes.training.reproducible import threads_that_matter
 
 DEMO_STEPS = 30
 

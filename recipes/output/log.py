@@ -15,8 +15,8 @@ from tqdm import tqdm
 from precisionwrap.ranks.group import Group
 from recipes.config import Config
 from recipes.errors import RecipeError, is_failure, writing
-from recipes.folder import write_config
-from recipes.tracker import Tracker
+from recipes.output.folder import write_config
+from recipes.output.tracker import Tracker
 
 
 class Log:

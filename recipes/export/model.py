@@ -10,10 +10,10 @@ import torch
 
 import precisionwrap as pw
 from precisionwrap.model_libraries.transformers_files import save_generation_config
-from recipes.folder import staged
-from recipes.hub import processor_files
 from recipes.job import Job
-from recipes.models import position_limit
+from recipes.model.hub import processor_files
+from recipes.model.loading import position_limit
+from recipes.output.folder import staged
 
 _RAW_PROMPT_TOKENS = 32
 

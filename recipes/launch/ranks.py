@@ -13,7 +13,8 @@ import torch.multiprocessing as mp
 
 from recipes.config import Config
 from recipes.errors import MISTAKES, RecipeError, Stopped, is_failure
-from recipes.job import Recipe, quiet_imports, run_job
+from recipes.job import Recipe
+from recipes.launch.start import quiet_imports, run_job
 from recipes.signals import STOP_SIGNALS, StopRequests
 
 _HOST = "127.0.0.1"

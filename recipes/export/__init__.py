@@ -1,0 +1,1 @@
+"""What a run makes of its weights: the exported model, the merged one, and a sample."""

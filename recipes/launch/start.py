@@ -1,0 +1,116 @@
+"""One rank's start: what it checks and opens before it hands a `Job` to the recipe."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+
+from precisionwrap.errors import warn
+from precisionwrap.ranks.group import Group
+from precisionwrap.ranks.startup import connect
+from recipes.config import Config
+from recipes.data.corpus import Data, prepare
+from recipes.errors import RecipeError, Stopped, brief
+from recipes.job import Job, Recipe
+from recipes.launch.peers import ending_together
+from recipes.model.tokenizer import load_tokenizer
+from recipes.output.folder import RunFolder
+from recipes.output.log import Log
+from recipes.signals import StopRequests
+from recipes.training.optimizers import check_optimizer
+from recipes.training.reproducible import fixed_environment, threads_that_matter
+
+
+def run_job(recipe: Recipe, config: Config) -> None:
+    """Be one rank of a job. What is cheap to check is checked before the recipe loads a model."""
+    world = connect(timeout=config.timeout)
+    with ExitStack() as stack:
+        stack.enter_context(ending_together(world))
+        stop = stack.enter_context(StopRequests())
+        stack.enter_context(_one_voice(world))
+        if config.policy.reproducible:
+            stack.enter_context(fixed_environment(world.device))
+        folder = RunFolder(config, world)
+        with world.together():
+            check_optimizer(config.optimizer)
+            tokenizer = load_tokenizer(config.model, config.dataset.chat_template)
+            data = prepare(config, tokenizer)
+        _require_agreement(world, config, data)
+        stack.enter_context(folder.claimed())
+        log = stack.enter_context(Log(folder.path, config, world))
+        log.say(f"Writing to {folder.path}\n{data.report}")
+        _warn_of_slow_bf16(config, world.device)
+        shape = (config.replicas, world.size // config.replicas)
+        mesh = (
+            init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+            if shape[0] > 1
+            else None
+        )
+        try:
+            recipe(Job(config, world, mesh, tokenizer, data, folder, log, stop))
+        except torch.OutOfMemoryError as error:
+            raise RecipeError(
+                f"{brief(error)} Lower batch_size and raise grad_accum, or use activations=recompute "
+                "or policy=bf16_sr."
+            ) from error
+    if stop.mine:
+        raise Stopped(
+            stop.mine, f" when the run had finished. Its model is in {folder.path / 'model'}", finished=True
+        )
+
+
+def quiet_imports() -> None:
+    """transformers imports torchao, which complains of every kernel that this machine lacks."""
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+
+@contextmanager
+def _one_voice(world: Group) -> Iterator[None]:
+    """Each warning as one line, and from one rank: the others would only repeat it."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    if world.rank:
+        transformers.logging.set_verbosity_error()
+    before = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        with warnings.catch_warnings(action="ignore" if world.rank else None):
+            yield
+    finally:
+        warnings.formatwarning = before
+
+
+def _require_agreement(world: Group, config: Config, data: Data) -> None:
+    """Nodes read their own disks and command lines. A difference would be a hang, or a wrong loss."""
+    keys = ("batch_size", "grad_accum", "max_steps", "epochs", "eval_every", "save_every", "optimizer")
+    facts = (
+        data.identity | {key: getattr(config, key) for key in keys} | {"held-out rows": len(data.held_out)}
+    )
+    if config.policy.reproducible:
+        facts["OMP_NUM_THREADS"] = threads_that_matter(world.device)
+    first, *others = world.gather(facts)
+    for rank, theirs in enumerate(others, 1):
+        if differing := [key for key in first if first[key] != theirs[key]]:
+            raise RecipeError(
+                f"Ranks 0 and {rank} differ in {differing[0]}. Give every node the same command and files."
+            )
+
+
+def _warn_of_slow_bf16(config: Config, device: torch.device) -> None:
+    if torch.bfloat16 in (config.policy.compute_dtype, config.policy.autocast) and not has_fast_bf16(device):
+        other = "fp32" if device.type == "cpu" else "fp16_master"
+        warn(f"This processor has no fast bf16, so steps may be many times slower. Try policy={other}.")
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return any(present for name, present in torch.cpu.get_capabilities().items() if "bf16" in name)
+    try:
+        return torch.get_device_module(device).is_bf16_supported(including_emulation=False)
+    except (AttributeError, TypeError):  # this kind of device does not tell
+        return True
