@@ -1,13 +1,12 @@
 """Which of a record's columns is the prompt, the completion, the conversation, and so on."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from precisionwrap.errors import some
-from recipes.config import Columns
+from recipes.data.config import Columns
 from recipes.data.values import BadRecord, is_blank, plain_name, show
 
 # Each part that a column can play, and the names that it goes by.
@@ -53,7 +52,7 @@ def columns_of(record: Mapping[str, Any], columns: Columns) -> dict[str, str]:
 @functools.lru_cache(maxsize=256)
 def find_columns(names: tuple[str, ...], columns: Columns) -> dict[str, str]:
     """The column that plays each part, by the names alone."""
-    named = {part: name for part, name in dataclasses.asdict(columns).items() if name is not None}
+    named = {part: name for part, name in columns if name is not None}
     candidates = _candidates(names, named)
     form = _form(candidates, named)
     if fault := _lack(names, named, candidates, form) or _rivalry(candidates, form):
@@ -104,7 +103,7 @@ def _rivalry(candidates: Candidates, form: str) -> str | None:
     for part in _FORMS[form]:
         rivals = candidates[part]
         if len(rivals) > 1:
-            can_choose = hasattr(Columns, part) and len(set(map(plain_name, rivals))) > 1
+            can_choose = part in Columns.model_fields and len(set(map(plain_name, rivals))) > 1
             way_out = f"Choose with dataset.columns.{part}=NAME" if can_choose else "Rename one"
             return f"{' and '.join(map(show, rivals))} could each be the {part}. {way_out}."
     return None

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from recipes.config import Columns
 from recipes.data.columns import columns_of
+from recipes.data.config import Columns
 from recipes.data.turns import Message, is_target, read_turns
 from recipes.data.values import BadRecord, as_list, as_text, from_json, is_blank, plain_name, show
 

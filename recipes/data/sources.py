@@ -10,9 +10,9 @@ from types import ModuleType
 from typing import Any
 
 from precisionwrap.errors import closest
-from recipes.config import Columns, DatasetConfig
 from recipes.data.arrow import arrow_records
 from recipes.data.columns import columns_of
+from recipes.data.config import Columns, DatasetConfig
 from recipes.data.examples import Example, to_example
 from recipes.data.json_files import read_json
 from recipes.data.tables import Header, find_header, fits, read_table

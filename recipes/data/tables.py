@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from recipes.config import Columns
 from recipes.data.columns import find_columns
+from recipes.data.config import Columns
 from recipes.data.examples import refuse_preferences
 from recipes.data.text import MAX_RECORD, TextFile
 from recipes.data.values import BadRecord

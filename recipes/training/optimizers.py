@@ -1,6 +1,5 @@
 """The optimizer that a config names, and its learning rate at each step."""
 
-import dataclasses
 import math
 import pkgutil
 from collections.abc import Mapping
@@ -62,8 +61,7 @@ def _build_all(config: OptimizerConfig, groups: list[Group], hidden: set[nn.Para
             f"optimizer.rest is {rest!r}. Give it a _target_ and that optimizer's options. It shares optimizer.lr "
             "and optimizer.weight_decay."
         )
-    options = {key: value for key, value in rest.items() if key != "_target_"}
-    second = dataclasses.replace(config, target=rest["_target_"], options=options)
+    second = OptimizerConfig.checked({**rest, "lr": config.lr, "weight_decay": config.weight_decay})
 
     # Muon's constructor refuses FSDP1's flat pieces, so the weights join their group afterwards.
     first = _build(config, [{**groups[0], "params": []}])

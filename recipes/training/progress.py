@@ -20,6 +20,7 @@ from precisionwrap.checkpoint.folder import DamagedCheckpoint
 from precisionwrap.checkpoint.save import save as save_with_files
 from precisionwrap.errors import warn
 from precisionwrap.runtime.runtime import runtime_of
+from recipes.config import with_defaults
 from recipes.errors import RecipeError
 from recipes.export.model import companion_files
 from recipes.job import Job
@@ -85,7 +86,7 @@ def resume(job: Job, model: nn.Module, optimizer: Optimizer) -> tuple[Progress, 
     progress = Progress(**extra["progress"])
     if last_position(job, progress) < progress.position:
         raise RecipeError(f"{path} is past the end of this run. Raise max_steps or epochs.")
-    changes = "".join(f"\n  {line}" for line in _changes(extra["config"], job.config.plain()))
+    changes = "".join(f"\n  {line}" for line in _changes(with_defaults(extra["config"]), job.config.plain()))
     job.log.say(f"Resuming after step {progress.step}, from {path}{changes}")
     if job.config.policy.reproducible:
         _warn_if_parting(extra.get("arithmetic", {}), _arithmetic(job))

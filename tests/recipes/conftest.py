@@ -4,6 +4,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from recipes.config import ModelConfig, with_defaults
+from recipes.data.config import DatasetConfig
 from recipes.model.tokenizer import byte_tokenizer
 
 # 45 rows to train on and 5 held out, of many lengths: no batch size divides them evenly.
@@ -15,6 +17,14 @@ PAIRS = [
 def write_pairs(path, pairs):
     path.write_text("".join(json.dumps({"question": q, "answer": a}) + "\n" for q, a in pairs))
     return path
+
+
+def dataset_config(**changes):
+    return DatasetConfig.checked(with_defaults({"dataset": changes})["dataset"])
+
+
+def model_config(**changes):
+    return ModelConfig.checked(with_defaults({"model": changes})["model"])
 
 
 def save_model(folder, kind="llama", **changes):

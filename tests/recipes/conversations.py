@@ -7,7 +7,7 @@ its reasoning with "Rr", its calls' with "Cc", the system's with "Ss" and all ot
 import itertools
 import re
 
-from recipes.config import Columns
+from recipes.data.config import Columns
 from recipes.data.examples import to_example
 from recipes.data.tokens import Encoder
 from recipes.model.tokenizer import byte_tokenizer

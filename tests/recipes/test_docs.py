@@ -1,12 +1,12 @@
 """The recipe pages' commands and examples."""
 
-import dataclasses
 import re
 import shutil
 
 import pytest
 
-from recipes.config import Columns, Config
+from recipes.config import Config
+from recipes.data.config import Columns
 from recipes.data.sources import read_file
 from tests.recipes.runs import ROOT, run
 
@@ -43,4 +43,4 @@ def test_the_forms_shown_are_one_example(tmp_path):
 
 def test_every_key_is_described():
     page = (ROOT / "docs" / "recipes.md").read_text()
-    assert [field.name for field in dataclasses.fields(Config) if f"`{field.name}`" not in page] == []
+    assert [key for key in Config.model_fields if f"`{key}`" not in page] == []

@@ -11,11 +11,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from recipes.config import Columns, DatasetConfig
+from recipes.data.config import Columns
 from recipes.data.json_files import MAX_NESTING
 from recipes.data.sources import read_dataset, read_file
 from recipes.data.text import MAX_RECORD
 from recipes.errors import RecipeError
+from tests.recipes.conftest import dataset_config
 
 PAIRS = [("Où est-il, René?", 'He said "no";\n\nthen left.'), ("2 + 2", "4"), ("Indent it", "    pass")]
 RECORDS = [{"question": q, "answer": a} for q, a in PAIRS]
@@ -124,7 +125,7 @@ def test_parquet_and_hub_datasets(tmp_path):
     datasets.Dataset.from_list([{"messages": turns} for turns in CONVERSATIONS]).to_parquet(
         file := str(tmp_path / "set" / "train.parquet")
     )
-    folder = DatasetConfig(None, str(tmp_path / "set"), None, "train", Columns(), 0, None)
+    folder = dataset_config(name=tmp_path / "set")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
         for examples in (read_file(file, Columns()), read_dataset(folder)):
@@ -276,6 +277,6 @@ def test_line_limit(read, name, form):
 
 
 def test_the_demo_has_real_pairs():
-    examples = read_dataset(DatasetConfig(None, None, None, "train", Columns(), 0, None))
+    examples = read_dataset(dataset_config())
     found = next(e.messages for e in examples if e.messages[0]["content"].startswith("base64.b64encode("))
     assert "Base64" in found[1]["content"]

@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
-from recipes.config import Columns, ModelConfig
+from recipes.data.config import Columns
 from recipes.data.corpus import Corpus
 from recipes.data.sources import read_file
 from recipes.data.tokens import Encoder
 from recipes.errors import RecipeError
 from recipes.model.tokenizer import load_tokenizer
+from tests.recipes.conftest import model_config
 from tests.recipes.conversations import (
     CONVERSATIONS,
     call,
@@ -253,7 +254,7 @@ def test_no_text_is_mistaken_for_another_or_for_the_templates_own(pairs):
 
 def test_the_default_models_own_tokenizer():
     try:
-        tokenizer = load_tokenizer(ModelConfig("HuggingFaceTB/SmolLM2-135M-Instruct", None, {}))
+        tokenizer = load_tokenizer(model_config())
     except RecipeError as error:
         pytest.skip(str(error))
     encoder, turns = Encoder(tokenizer), CONVERSATIONS["many turns"]
