@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.backends import Backend
-from precisionwrap.optim.footprint import Footprint, amount
+from precisionwrap.describe.footprint import Footprint, amount
 from precisionwrap.plan.plan import make_plan
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.ranks import devices

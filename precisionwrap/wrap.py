@@ -14,8 +14,8 @@ from precisionwrap.clipping import torch_clip
 from precisionwrap.clipping.norm import require_exact_norm
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.model_libraries import torchao
-from precisionwrap.optim import state_dicts
 from precisionwrap.optim.guards import watch_stock_optimizers
+from precisionwrap.optim.state import state_dicts
 from precisionwrap.plan import float8
 from precisionwrap.plan.plan import Plan, make_plan, start_like
 from precisionwrap.policy import BackendConfig, Policy, as_plain

@@ -16,7 +16,7 @@ from precisionwrap.checkpoint.folder import STATE_FILE, Manifest
 from precisionwrap.checkpoint.optimizer_state import OptimizerState
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, warn
-from precisionwrap.optim.restore import Conversions
+from precisionwrap.optim.state.restore import Conversions
 from precisionwrap.policy import Policy, as_plain, fields
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.runtime.runtime import Runtime, runtime_of

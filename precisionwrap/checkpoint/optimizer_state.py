@@ -11,8 +11,8 @@ from precisionwrap.errors import CheckpointError, some
 from precisionwrap.internals.nested import map_tensors
 from precisionwrap.model_libraries import torchao
 from precisionwrap.optim.optimizer import WrappedOptimizer
-from precisionwrap.optim.restore import Conversions, Saved, require_room, restored
-from precisionwrap.optim.state import split
+from precisionwrap.optim.state.layout import split
+from precisionwrap.optim.state.restore import Conversions, Saved, require_room, restored
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 

@@ -10,7 +10,7 @@ from precisionwrap.checkpoint.sources import Dithered
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some
 from precisionwrap.internals import modules, torch_private
-from precisionwrap.optim.restore import Conversions
+from precisionwrap.optim.state.restore import Conversions
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 from precisionwrap.shards.values import full_precision, store_part

@@ -13,7 +13,8 @@ from precisionwrap.errors import PolicyError
 from precisionwrap.internals import torch_private
 from precisionwrap.internals.nested import tensors_in
 from precisionwrap.model_libraries import torchao
-from precisionwrap.optim import kinds, rules
+from precisionwrap.optim import granularity
+from precisionwrap.optim.step import fused_rules
 from precisionwrap.policy import Policy
 from precisionwrap.runtime import registry
 from precisionwrap.runtime.runtime import Runtime
@@ -26,7 +27,7 @@ def params_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def why_wrapper_is_needed(policy: Policy) -> str | None:
-    return "loss_scale" if policy.loss_scale is not None else rules.setting_of(policy)
+    return "loss_scale" if policy.loss_scale is not None else fused_rules.setting_of(policy)
 
 
 def refuse_stale(param: Tensor) -> None:
@@ -48,11 +49,11 @@ def refuse_shape_dependent(optimizer: Optimizer, runtime: Runtime) -> None:
             f"bitsandbytes' {type(optimizer).__name__} cannot step {runtime.backend.config.name}'s shards. For 8-bit "
             'moments use torch.optim.AdamW under bf16_8bit, or keep this optimizer and pass backend="ddp".'
         )
-    if runtime.backend.keeps_shapes or isinstance(optimizer, kinds.ELEMENTWISE):
+    if runtime.backend.keeps_shapes or isinstance(optimizer, granularity.ELEMENTWISE):
         return
     if getattr(optimizer, "elementwise", torchao.is_its_optimizer(optimizer)):
         return
-    if kinds.kind_of(optimizer) is kinds.Kind.PER_TENSOR:
+    if granularity.granularity_of(optimizer) is granularity.Granularity.PER_TENSOR:
         way_out = "Write `optimizer = wrap_optimizer(optimizer, model)`, which shows it whole tensors."
     else:
         way_out = (

@@ -21,12 +21,13 @@ from precisionwrap.gradients import request
 from precisionwrap.gradients.early_use import Updater, refuse_stale_graph
 from precisionwrap.internals import torch_private
 from precisionwrap.model_libraries import torchao
-from precisionwrap.optim import guards, schedulers, state_dicts
-from precisionwrap.optim.growth import Growth, multiply_by_gates
+from precisionwrap.optim import guards, schedulers
 from precisionwrap.optim.in_backward.step import EarlyStep, require_pieces
-from precisionwrap.optim.methods import Method
 from precisionwrap.optim.parts import Part, find_parts
-from precisionwrap.optim.verdict import Verdict, combine, refuse_parted_ranks
+from precisionwrap.optim.state import state_dicts
+from precisionwrap.optim.step.choice import Method
+from precisionwrap.optim.step.growth import Growth, multiply_by_gates
+from precisionwrap.optim.step.verdict import Verdict, combine, refuse_parted_ranks
 from precisionwrap.runtime.runtime import Runtime, count_update, runtime_of
 from precisionwrap.shards.shard import Shard
 

@@ -11,11 +11,13 @@ from torch.optim import Optimizer
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals import torch_private
-from precisionwrap.optim import elementwise, exchange, guards, per_tensor, state, stock, subset, update
-from precisionwrap.optim.kinds import Kind, kind_of
-from precisionwrap.optim.methods import Method, method_for
-from precisionwrap.optim.stand_ins import Task
-from precisionwrap.optim.state import Group
+from precisionwrap.optim import guards
+from precisionwrap.optim.granularity import Granularity, granularity_of
+from precisionwrap.optim.state import layout
+from precisionwrap.optim.state.layout import ParamGroup
+from precisionwrap.optim.step import chunked, exchange, fused, partial_step, stock, whole_tensor
+from precisionwrap.optim.step.choice import Method, method_for
+from precisionwrap.optim.step.stand_ins import Task
 from precisionwrap.policy import Policy, has_update_rule
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
@@ -37,7 +39,7 @@ class Part:
     optimizer: Optimizer
     runtimes: list[Runtime]
     shards: list[Shard]
-    groups: Mapping[Shard, Group]
+    groups: Mapping[Shard, ParamGroup]
     method: Method
     steps_in_pieces: bool  # whether `update` takes some of the shards alone, and gates
 
@@ -60,7 +62,7 @@ class Part:
 
     def stepping(self) -> AbstractContextManager[None]:
         """Fires the optimizer's step hooks once, around the updates that make up a step."""
-        return subset.stepping(self.optimizer)
+        return partial_step.stepping(self.optimizer)
 
     @torch.no_grad()
     def update(
@@ -74,17 +76,17 @@ class Part:
             return
         task = self._task(self._multiply_early(factors), count, gates or {}, norms or {})
         if self.method is Method.KERNEL:
-            update.step(task, self._device)
+            fused.step(task, self._device)
             return
         for shard in factors:
             if shard in task.gates:
-                state.remember(self.optimizer, shard)
+                layout.remember(self.optimizer, shard)
             else:
-                state.forget(shard)
+                layout.forget(shard)
         if self.method is Method.PIECES:
-            elementwise.step(task)
+            chunked.step(task)
         elif self.method is Method.WHOLE:
-            per_tensor.step(task, self.runtimes)
+            whole_tensor.step(task, self.runtimes)
         elif self.steps_in_pieces:
             stock.step_some(task, self._device)
         elif len(factors) == len(self.shards) and not gates:
@@ -96,10 +98,10 @@ class Part:
     def take_back(self, shards: Iterable[Shard]) -> None:
         """Undo what the host noted of these shards' latest update, whose gates turned out to be NaN."""
         if self.method is Method.KERNEL:
-            update.take_back(self.optimizer, shards)
+            fused.take_back(self.optimizer, shards)
             return
         for shard in shards:
-            state.take_back(self.optimizer, shard)
+            layout.take_back(self.optimizer, shard)
 
     @property
     def _device(self) -> torch.device:
@@ -126,7 +128,7 @@ def find_parts(optimizers: Sequence[Optimizer], homes: Homes, default: Runtime) 
     """Checked on every step, since groups are live. An optimizer with nothing to train follows `default`."""
     parts, seen = [], set()
     for inner in optimizers:
-        groups: dict[Shard, Group] = {}
+        groups: dict[Shard, ParamGroup] = {}
         runtimes: dict[Runtime, None] = {}
         for group in inner.param_groups:
             for runtime, shard in (_home(param, homes) for param in group["params"]):
@@ -140,7 +142,7 @@ def find_parts(optimizers: Sequence[Optimizer], homes: Homes, default: Runtime) 
     return parts
 
 
-def _make_part(optimizer: Optimizer, runtimes: list[Runtime], groups: dict[Shard, Group]) -> Part:
+def _make_part(optimizer: Optimizer, runtimes: list[Runtime], groups: dict[Shard, ParamGroup]) -> Part:
     if len({(r.policy.update, r.policy.state_dtype, r.policy.reproducible) for r in runtimes}) > 1:
         raise PolicyError("One optimizer holds models with different update rules. Give each its own.")
     method = method_for(optimizer, runtimes[0].policy, (shard.plan for shard in groups))
@@ -148,12 +150,12 @@ def _make_part(optimizer: Optimizer, runtimes: list[Runtime], groups: dict[Shard
         if method is Method.STOCK:
             guards.refuse_shape_dependent(optimizer, runtime)
         elif method is Method.WHOLE:
-            exchange.layouts_of(runtime)  # it reads from the device, which a step should not
-    is_known = kind_of(optimizer) is not Kind.UNKNOWN
+            exchange.placements_of(runtime)  # it reads from the device, which a step should not
+    is_known = granularity_of(optimizer) is not Granularity.UNKNOWN
     if is_known and optimizer not in _adopted:
         _adopted.add(optimizer)
         for shard in groups:
-            state.adopt(optimizer, shard)
+            layout.adopt(optimizer, shard)
     return Part(optimizer, runtimes, list(groups), groups, method, steps_in_pieces=is_known)
 
 

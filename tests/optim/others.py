@@ -133,7 +133,7 @@ def run_plain(name, steps, lr=1e-2, shapes=Given.SHAPES):
 def snapshot(model, optimizer):
     """Whole weights, hidden bits and state, whatever the layout. Ranks that hold the same must agree."""
     from precisionwrap.internals.nested import tensors_in
-    from precisionwrap.optim.state import split
+    from precisionwrap.optim.state.layout import split
 
     runtime, mine = runtime_of(model), []
     for shard in runtime.shards():

@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import precisionwrap as pw
-from precisionwrap.optim import elementwise, per_tensor
-from precisionwrap.optim.state_size import state_bytes
+from precisionwrap.describe.state_size import state_bytes
+from precisionwrap.optim.step import chunked, whole_tensor
 from precisionwrap.runtime.runtime import runtime_of
 from precisionwrap.shards.values import full_precision
 from tests.helpers import (
@@ -44,7 +44,7 @@ from tests.zoo import SMALL, train
 
 
 def small_chunks(size=64):
-    return mock.patch.multiple(elementwise, CPU_CHUNK=size, ACCELERATOR_CHUNK=size)
+    return mock.patch.multiple(chunked, CPU_CHUNK=size, ACCELERATOR_CHUNK=size)
 
 
 def test_all_of_torchs_optimizers_are_listed():
@@ -236,7 +236,10 @@ def test_each_matrix_is_stepped_once_and_the_ranks_share_the_work(backend):
     run(model, optimizer, [0])
     for limit, rounds in [(1000, 1), (100, 2)]:
         give_gradients(model, 1)
-        with mock.patch.multiple(per_tensor, CPU_ROUND=limit, ACCELERATOR_ROUND=limit), collectives() as seen:
+        with (
+            mock.patch.multiple(whole_tensor, CPU_ROUND=limit, ACCELERATOR_ROUND=limit),
+            collectives() as seen,
+        ):
             optimizer.step()
         assert len(seen) == 1 + 2 * rounds  # the norm's, and for each round two
 

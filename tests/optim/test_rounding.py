@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from precisionwrap.numerics import noise, rounding
-from precisionwrap.optim.int8_moments import steady_span
+from precisionwrap.optim.state.int8_moments import steady_span
 from tests.helpers import DEVICE
 
 BF16 = torch.finfo(torch.bfloat16)

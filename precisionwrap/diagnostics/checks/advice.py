@@ -7,7 +7,7 @@ from typing import Any, Literal
 from precisionwrap.diagnostics.checks.finding import Finding
 from precisionwrap.diagnostics.records import Framework
 from precisionwrap.diagnostics.run import Run
-from precisionwrap.optim.kinds import ELEMENTWISE
+from precisionwrap.optim.granularity import ELEMENTWISE
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from precisionwrap.clipping.norm import measure_each
 from precisionwrap.errors import PolicyError
 from precisionwrap.gradients.usage import active_anywhere
 from precisionwrap.internals import torch_private
-from precisionwrap.optim.growth import Growth
 from precisionwrap.optim.parts import Part
+from precisionwrap.optim.step.growth import Growth
 from precisionwrap.runtime.runtime import Runtime, count_update
 from precisionwrap.shards.shard import Shard
 

@@ -12,8 +12,16 @@ from precisionwrap.errors import CheckpointError
 from precisionwrap.internals.nested import map_tensors
 from precisionwrap.model_libraries import torchao
 from precisionwrap.numerics import noise
-from precisionwrap.optim import int8_moments, rules
-from precisionwrap.optim.state import HOST_COUNTERS, Group, State, as_stored, is_device_tensor, moment_dtype
+from precisionwrap.optim.state import int8_moments
+from precisionwrap.optim.state.layout import (
+    HOST_COUNTERS,
+    ParamGroup,
+    State,
+    as_stored,
+    is_device_tensor,
+    moment_dtype,
+)
+from precisionwrap.optim.step import fused_rules
 from precisionwrap.policy import has_update_rule
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
@@ -31,22 +39,24 @@ class Saved:
     converted: Conversions = field(default_factory=set)
 
 
-def require_room(shard: Shard, options: Group) -> None:
+def require_room(shard: Shard, options: ParamGroup) -> None:
     if shard.plan.state_dtype == torch.int8 and (options.get("amsgrad") or options.get("momentum")):
         raise CheckpointError("8-bit state cannot hold the saved amsgrad or momentum. Use bf16_sr.")
 
 
-def restored(saved: Saved, optimizer: Optimizer, group: Group, runtime: Runtime, shard: Shard) -> State:
+def restored(saved: Saved, optimizer: Optimizer, group: ParamGroup, runtime: Runtime, shard: Shard) -> State:
     """What `optimizer.state` should hold for the shard."""
     rest = {key: _placed(key, value, optimizer, group, runtime, shard) for key, value in saved.rest.items()}
     moments = _converted(saved, rest, group, runtime, shard)
     return as_stored(rest, shard) | {key: _like(shard, optimizer, key, flat) for key, flat in moments.items()}
 
 
-def _placed(key: str, value: Any, optimizer: Optimizer, group: Group, runtime: Runtime, shard: Shard) -> Any:
+def _placed(
+    key: str, value: Any, optimizer: Optimizer, group: ParamGroup, runtime: Runtime, shard: Shard
+) -> Any:
     """State other than a moment, in the form and on the device where this run keeps it."""
     has_rule = has_update_rule(runtime.policy)
-    if key == "step" and has_rule and rules.find_rule(optimizer):
+    if key == "step" and has_rule and fused_rules.find_rule(optimizer):
         return int(value)
     if key == "step" and "fused" in group:  # torch's own, which counts in a tensor
         value = torch.tensor(float(value))
@@ -58,7 +68,9 @@ def _placed(key: str, value: Any, optimizer: Optimizer, group: Group, runtime: R
     return map_tensors(lambda tensor: tensor.to(runtime.device, copy=True), value)
 
 
-def _converted(saved: Saved, rest: State, group: Group, runtime: Runtime, shard: Shard) -> dict[str, Tensor]:
+def _converted(
+    saved: Saved, rest: State, group: ParamGroup, runtime: Runtime, shard: Shard
+) -> dict[str, Tensor]:
     """The moments in this policy's dtype. `rest` gains or loses what 8-bit ones need beside them."""
     policy, dtype, moments = runtime.policy, shard.plan.state_dtype, dict(saved.moments)
     wanted = {
@@ -67,7 +79,7 @@ def _converted(saved: Saved, rest: State, group: Group, runtime: Runtime, shard:
     keys = [
         key
         for key, value in moments.items()
-        if value.dtype != wanted[key] and (key in rules.MOMENTS or value.is_floating_point())
+        if value.dtype != wanted[key] and (key in fused_rules.MOMENTS or value.is_floating_point())
     ]
     if not keys:
         return moments

@@ -11,8 +11,9 @@ from precisionwrap.errors import warn
 from precisionwrap.internals import torch_private, versions
 from precisionwrap.internals.nested import tensors_in
 from precisionwrap.model_libraries import torchao
-from precisionwrap.optim import methods, rules, state
-from precisionwrap.optim.state import Group, State
+from precisionwrap.optim.state import layout
+from precisionwrap.optim.state.layout import ParamGroup, State
+from precisionwrap.optim.step import choice, fused_rules
 from precisionwrap.plan.plan import TensorPlan
 
 
@@ -23,8 +24,8 @@ def state_bytes(optimizer: Optimizer, plan: TensorPlan) -> int:
     its first group.
     """
     owner, group = _holder(optimizer, plan)
-    if rules.find_rule(owner) is None:
-        methods.refuse_int8(owner, [plan])
+    if fused_rules.find_rule(owner) is None:
+        choice.refuse_int8(owner, [plan])
     weight = torch.nn.Parameter(torch.empty(plan.shape, dtype=torch.float32, device="meta"))
     if torchao.is_its_optimizer(owner):  # its step would start the compiler
         keys = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group.get("amsgrad") else [])]
@@ -40,14 +41,14 @@ def state_bytes(optimizer: Optimizer, plan: TensorPlan) -> int:
         return 2 * plan.numel * plan.state_dtype.itemsize
     size = 0
     for key, value in made.items():
-        if state.is_moment(key, value, weight) and value.dtype == weight.dtype:
-            size += plan.numel * state.moment_dtype(key, group, plan).itemsize
+        if layout.is_moment(key, value, weight) and value.dtype == weight.dtype:
+            size += plan.numel * layout.moment_dtype(key, group, plan).itemsize
         else:
             size += sum(tensor.nbytes for tensor in tensors_in(value) if tensor.ndim)
     return size
 
 
-def _holder(optimizer: Optimizer, plan: TensorPlan) -> tuple[Optimizer, Group]:
+def _holder(optimizer: Optimizer, plan: TensorPlan) -> tuple[Optimizer, ParamGroup]:
     param = plan.get()
     groups = [
         (owner, group)
@@ -57,7 +58,7 @@ def _holder(optimizer: Optimizer, plan: TensorPlan) -> tuple[Optimizer, Group]:
     return next((pair for pair in groups if any(p is param for p in pair[1]["params"])), groups[0])
 
 
-def _state_after_a_step(optimizer: Optimizer, group: Group, weight: Tensor) -> State:
+def _state_after_a_step(optimizer: Optimizer, group: ParamGroup, weight: Tensor) -> State:
     twin = object.__new__(type(optimizer))  # `copy` would keep only the groups and the state
     vars(twin).update(vars(optimizer))
     plainly = {option: False for option in ("fused", "foreach", "capturable") if option in group}

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals.nested import map_tensors, tensors_in
-from precisionwrap.optim import exchange, stand_ins, state
-from precisionwrap.optim.exchange import Layout, Place
-from precisionwrap.optim.stand_ins import Piece, Task
-from precisionwrap.optim.state import State
+from precisionwrap.optim.state.layout import State, is_device_tensor
+from precisionwrap.optim.step import exchange, stand_ins
+from precisionwrap.optim.step.exchange import Place, Placement
+from precisionwrap.optim.step.stand_ins import Piece, Task
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 
@@ -37,17 +37,19 @@ class Form(NamedTuple):
 def step(task: Task, runtimes: Sequence[Runtime]) -> None:
     """Collective. Every rank passes the same shards."""
     for runtime in runtimes:
-        for layout in exchange.layouts_of(runtime):
-            for workers in schedule([shard for shard in task.factors if shard in layout.ranges], layout):
-                _take_round(task, workers, layout)
+        for placement in exchange.placements_of(runtime):
+            for workers in schedule(
+                [shard for shard in task.factors if shard in placement.ranges], placement
+            ):
+                _take_round(task, workers, placement)
 
 
-def schedule(shards: Sequence[Shard], layout: Layout) -> list[Round]:
+def schedule(shards: Sequence[Shard], placement: Placement) -> list[Round]:
     """Give each tensor, largest first, to the least busy of its holders.
 
     Only a holder can tell whether a tensor has a gradient: an empty flat piece never has one.
     """
-    limit = CPU_ROUND if layout.world.device.type == "cpu" else ACCELERATOR_ROUND
+    limit = CPU_ROUND if placement.world.device.type == "cpu" else ACCELERATOR_ROUND
     rounds: defaultdict[int, Round] = defaultdict(dict)
     # For each worker: its elements in all, its latest round, and its elements in that round.
     total: Counter[Place] = Counter()
@@ -56,7 +58,7 @@ def schedule(shards: Sequence[Shard], layout: Layout) -> list[Round]:
     for shard in sorted(shards, key=lambda shard: (-shard.plan.numel, shard.name)):
         if not (size := shard.plan.numel):
             continue
-        worker = min(layout.holders(shard), key=total.__getitem__)
+        worker = min(placement.holders(shard), key=total.__getitem__)
         if filled[worker] and filled[worker] + size > limit:
             latest[worker], filled[worker] = latest[worker] + 1, 0
         total[worker] += size
@@ -65,24 +67,26 @@ def schedule(shards: Sequence[Shard], layout: Layout) -> list[Round]:
     return [rounds[index] for index in sorted(rounds)]
 
 
-def _take_round(task: Task, workers: Round, layout: Layout) -> None:
+def _take_round(task: Task, workers: Round, placement: Placement) -> None:
     local = {shard: _local_piece(task, shard) for shard in workers}
     forms = {shard: _form_of(piece) for shard, piece in local.items()}
     # State that is new, or on the host, has to be described to the other ranks. They agree on whether any is,
     # since all hold state of the same form.
     is_new = any(not (piece.moments or piece.rest) for piece in local.values())
-    device = layout.world.device
+    device = placement.world.device
     on_host = not all(_travels(value, device) for piece in local.values() for value in piece.rest.values())
 
-    mine = _collect(local, workers, layout)
-    with layout.world.together() if is_new else nullcontext():
+    mine = _collect(local, workers, placement)
+    with placement.world.together() if is_new else nullcontext():
         for shard, piece in mine.items():
             if shard.param.grad is not None:
                 stand_ins.step(task, [piece])
 
     described = {shard.name: _form_of(piece) for shard, piece in mine.items()}
-    if is_new or on_host or layout.world.size == 1:
-        described = {name: form for theirs in layout.world.gather(described) for name, form in theirs.items()}
+    if is_new or on_host or placement.world.size == 1:
+        described = {
+            name: form for theirs in placement.world.gather(described) for name, form in theirs.items()
+        }
         forms = {shard: described[shard.name] for shard in workers}
     else:
         for shard in mine:
@@ -90,7 +94,7 @@ def _take_round(task: Task, workers: Round, layout: Layout) -> None:
 
     for shard, form in forms.items():
         _make_room(task, local[shard], form, mine.get(shard))
-    _distribute(local, mine, workers, layout)
+    _distribute(local, mine, workers, placement)
 
 
 def _local_piece(task: Task, shard: Shard) -> Piece:
@@ -101,41 +105,43 @@ def _local_piece(task: Task, shard: Shard) -> Piece:
     return Piece(shard, shard.start, weight, shard.hidden, grad, moments, rest, tuple(shard.shape))
 
 
-def _collect(local: dict[Shard, Piece], workers: Round, layout: Layout) -> dict[Shard, Piece]:
+def _collect(local: dict[Shard, Piece], workers: Round, placement: Placement) -> dict[Shard, Piece]:
     """The whole of each tensor that this rank works on."""
-    ours = {shard: worker for shard, worker in workers.items() if worker.replica == layout.here.replica}
-    if layout.sharers.size == 1 or not ours:
+    ours = {shard: worker for shard, worker in workers.items() if worker.replica == placement.here.replica}
+    if placement.sharers.size == 1 or not ours:
         return {shard: local[shard] for shard in ours}
-    mine = {shard: _empty_whole(local[shard]) for shard, worker in ours.items() if worker == layout.here}
-    send: list[list[Tensor]] = [[] for _ in range(layout.sharers.size)]
-    receive: list[list[Tensor]] = [[] for _ in range(layout.sharers.size)]
+    mine = {shard: _empty_whole(local[shard]) for shard, worker in ours.items() if worker == placement.here}
+    send: list[list[Tensor]] = [[] for _ in range(placement.sharers.size)]
+    receive: list[list[Tensor]] = [[] for _ in range(placement.sharers.size)]
     for shard, worker in ours.items():
         send[worker.shard] += [local[shard].grad, *_sharded(local[shard])]
     for shard, whole in mine.items():
-        for rank, there in enumerate(layout.ranges[shard]):
+        for rank, there in enumerate(placement.ranges[shard]):
             receive[rank] += [tensor[there] for tensor in (whole.grad, *_sharded(whole))]
-    exchange.all_to_all(send, receive, layout.sharers)
+    exchange.all_to_all(send, receive, placement.sharers)
     return mine
 
 
-def _distribute(local: dict[Shard, Piece], mine: dict[Shard, Piece], workers: Round, layout: Layout) -> None:
+def _distribute(
+    local: dict[Shard, Piece], mine: dict[Shard, Piece], workers: Round, placement: Placement
+) -> None:
     """Send the results to the ranks that share a copy with the worker, and from those to the other copies."""
-    ours = {shard: worker for shard, worker in workers.items() if worker.replica == layout.here.replica}
-    if layout.sharers.size > 1 and ours:
-        send: list[list[Tensor]] = [[] for _ in range(layout.sharers.size)]
-        receive: list[list[Tensor]] = [[] for _ in range(layout.sharers.size)]
+    ours = {shard: worker for shard, worker in workers.items() if worker.replica == placement.here.replica}
+    if placement.sharers.size > 1 and ours:
+        send: list[list[Tensor]] = [[] for _ in range(placement.sharers.size)]
+        receive: list[list[Tensor]] = [[] for _ in range(placement.sharers.size)]
         for shard, whole in mine.items():
-            for rank, there in enumerate(layout.ranges[shard]):
+            for rank, there in enumerate(placement.ranges[shard]):
                 send[rank] += [*(tensor[there] for tensor in _sharded(whole)), *_unsharded(whole)]
         for shard, worker in ours.items():
             receive[worker.shard] += [*_sharded(local[shard]), *_unsharded(local[shard])]
-        exchange.all_to_all(send, receive, layout.sharers)
-    if layout.replicas.size > 1:
+        exchange.all_to_all(send, receive, placement.sharers)
+    if placement.replicas.size > 1:
         results: defaultdict[int, list[Tensor]] = defaultdict(list)
         for shard, worker in workers.items():
             results[worker.replica] += [*_sharded(local[shard]), *_unsharded(local[shard])]
         for replica, tensors in results.items():
-            layout.replicas.broadcast_all(tensors, replica)
+            placement.replicas.broadcast_all(tensors, replica)
 
 
 def _sharded(piece: Piece) -> list[Tensor]:
@@ -151,7 +157,7 @@ def _unsharded(piece: Piece) -> list[Tensor]:
 
 def _travels(value: Any, device: torch.device) -> bool:
     """Whether it is sent with the weights. Otherwise its value is a part of the form."""
-    return state.is_device_tensor(value) and value.device == device
+    return is_device_tensor(value) and value.device == device
 
 
 def _empty_whole(piece: Piece) -> Piece:

@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from precisionwrap.averages.ema import average_dtype
 from precisionwrap.backends import Backend
+from precisionwrap.describe.state_size import state_bytes
 from precisionwrap.internals.nested import tensors_in
 from precisionwrap.model_libraries import torchao
-from precisionwrap.optim.kinds import Kind, kind_of
-from precisionwrap.optim.state_size import state_bytes
+from precisionwrap.optim.granularity import Granularity, granularity_of
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.reduce import ordered
@@ -142,7 +142,11 @@ def amount(size: float) -> str:
 
 def _state_bytes(optimizer: Optimizer, tensor: TensorPlan) -> int:
     param = tensor.get()
-    if param.is_meta or kind_of(optimizer) is not Kind.UNKNOWN or torchao.is_its_optimizer(optimizer):
+    if (
+        param.is_meta
+        or granularity_of(optimizer) is not Granularity.UNKNOWN
+        or torchao.is_its_optimizer(optimizer)
+    ):
         return state_bytes(optimizer, tensor)
     # That steps a copy of the optimizer. The copy of an unknown one may reach real weights, as a wrapper's would.
     held = [value for value in tensors_in(optimizer.state.get(param, {})) if value.ndim]

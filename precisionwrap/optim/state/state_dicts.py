@@ -21,10 +21,10 @@ from precisionwrap.backends.sharded import OTHER_SHARD_WAY_OUT
 from precisionwrap.errors import PolicyError, StateDictError
 from precisionwrap.internals import patching, torch_private
 from precisionwrap.model_libraries import torchao
-from precisionwrap.optim import int8_moments, state
 from precisionwrap.optim.guards import params_of
-from precisionwrap.optim.restore import Saved, require_room, restored
-from precisionwrap.optim.state import State
+from precisionwrap.optim.state import int8_moments, layout
+from precisionwrap.optim.state.layout import State
+from precisionwrap.optim.state.restore import Saved, require_room, restored
 from precisionwrap.policy import has_update_rule
 from precisionwrap.runtime import registry
 from precisionwrap.runtime.runtime import Runtime
@@ -165,7 +165,7 @@ def _this_ranks_part(own: State, home: _Home, record: dict[str, Any]) -> Saved:
         if _is_whole_moment(key, value, shard):
             moments[key] = _flat(value)[shard.start : shard.stop]
             whole_v = value if key == "exp_avg_sq" else whole_v
-        elif state.is_moment(key, value, shard.param) and (may_be_piece or is_distributed(value)):
+        elif layout.is_moment(key, value, shard.param) and (may_be_piece or is_distributed(value)):
             moments[key] = _flat(shard.unwrap(value))
         elif key in ("exp_avg", "momentum_buffer") and value is not None:
             raise StateDictError(
@@ -175,12 +175,12 @@ def _this_ranks_part(own: State, home: _Home, record: dict[str, Any]) -> Saved:
         else:
             rest[key] = value
     if piece is not None or record.get("format") == 2:
-        rest = state.split(rest, shard)[1]
+        rest = layout.split(rest, shard)[1]
     return Saved(moments, rest, functools.partial(_largest, whole_v))
 
 
 def _is_whole_moment(key: str, value: Any, shard: Shard) -> bool:
-    return state.is_moment(key, value, shard.shape) and not is_distributed(value)
+    return layout.is_moment(key, value, shard.shape) and not is_distributed(value)
 
 
 def _flat(moment: Tensor) -> Tensor:
@@ -202,7 +202,7 @@ def _torch_can_load(own: State, home: _Home) -> bool:
     if has_update_rule(runtime.policy) or int8_moments.SPAN in own:
         return False
     is_in_shards = any(
-        state.is_moment(key, value, shard.param) and not _is_whole_moment(key, value, shard)
+        layout.is_moment(key, value, shard.param) and not _is_whole_moment(key, value, shard)
         for key, value in own.items()
     )
     return is_in_shards or not runtime.backend.is_sharded

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from precisionwrap.numerics import noise
-from precisionwrap.optim import stand_ins
-from precisionwrap.optim.stand_ins import Piece, Task
+from precisionwrap.optim.step import stand_ins
+from precisionwrap.optim.step.stand_ins import Piece, Task
 from precisionwrap.shards.shard import Shard
 
 # Elements at a time. A CPU is fastest within its cache, and an accelerator with few, long operations.

@@ -13,7 +13,7 @@ from precisionwrap.clipping.clip import EPSILON
 from precisionwrap.clipping.norm import measure
 from precisionwrap.errors import PolicyError
 from precisionwrap.gradients.state import Measurement
-from precisionwrap.optim.growth import Growth
+from precisionwrap.optim.step.growth import Growth
 from precisionwrap.ranks.devices import upload
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard

@@ -22,7 +22,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class Placement:
     """How some tensors lie on the ranks."""
 
     world: Group
@@ -42,10 +42,10 @@ class Layout:
         return [Place(replica, i) for replica, i in places if ranges[i].start < ranges[i].stop]
 
 
-_layouts: WeakKeyDictionary[Runtime, tuple[Layout, Layout]] = WeakKeyDictionary()
+_layouts: WeakKeyDictionary[Runtime, tuple[Placement, Placement]] = WeakKeyDictionary()
 
 
-def layouts_of(runtime: Runtime) -> tuple[Layout, Layout]:
+def placements_of(runtime: Runtime) -> tuple[Placement, Placement]:
     """That of the sharded tensors, and that of those which are whole on every rank. Collective the first time."""
     if runtime not in _layouts:
         world = runtime.ranks.all
@@ -58,8 +58,8 @@ def layouts_of(runtime: Runtime) -> tuple[Layout, Layout]:
         ranges = {shard: [theirs[i] for theirs in everyones] for i, shard in enumerate(split)}
         whole = {shard: [slice(0, shard.plan.numel)] for shard in shards if shard not in ranges}
         _layouts[runtime] = (
-            Layout(world, sharers, replicas, WeakKeyDictionary(ranges)),
-            Layout(world, alone, world, WeakKeyDictionary(whole)),
+            Placement(world, sharers, replicas, WeakKeyDictionary(ranges)),
+            Placement(world, alone, world, WeakKeyDictionary(whole)),
         )
     return _layouts[runtime]
 

@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 from precisionwrap.clipping.clip import multiply_
 from precisionwrap.model_libraries import torchao
 from precisionwrap.numerics import noise
-from precisionwrap.optim import elementwise, state, subset
-from precisionwrap.optim.stand_ins import Task
+from precisionwrap.optim.state import layout
+from precisionwrap.optim.step import chunked, partial_step
+from precisionwrap.optim.step.stand_ins import Task
 from precisionwrap.shards.shard import Shard
 
 
@@ -40,11 +41,11 @@ def step_all(task: Task, device: torch.device) -> None:
 
 def step_some(task: Task, device: torch.device) -> None:
     """Step the task's shards alone, with no hooks. The factors are 1 unless the kernel can apply them."""
-    limit = elementwise.CPU_CHUNK if device.type == "cpu" else elementwise.ACCELERATOR_CHUNK
+    limit = chunked.CPU_CHUNK if device.type == "cpu" else chunked.ACCELERATOR_CHUNK
     for factor, shards in _by_factor(task.factors).items():
         with _scaling_in_kernel(task.optimizer, factor, device):
             if ungated := [shard for shard in shards if shard not in task.gates]:
-                subset.step(task.optimizer, [(shard.param, task.groups[shard]) for shard in ungated])
+                partial_step.step(task.optimizer, [(shard.param, task.groups[shard]) for shard in ungated])
             for batch in _batches([shard for shard in shards if shard in task.gates], limit):
                 _step_gated(task, batch)
 
@@ -55,7 +56,7 @@ def _step_gated(task: Task, shards: list[Shard]) -> None:
     for shard in shards:
         if (grad := shard.grad) is not None:
             multiply_([grad], task.gates[shard])
-    subset.step(task.optimizer, [(shard.param, task.groups[shard]) for shard in shards])
+    partial_step.step(task.optimizer, [(shard.param, task.groups[shard]) for shard in shards])
     for shard in shards:
         closed = task.gates[shard].isnan()
         for key, new in _device_tensors(task, shard).items():
@@ -67,7 +68,7 @@ def _device_tensors(task: Task, shard: Shard) -> dict[str | None, Tensor]:
     """The weight, under the key `None`, and the state that `take_back` does not restore."""
     tensors: dict[str | None, Tensor] = {None: shard.local}
     for key, value in task.optimizer.state.get(shard.param, {}).items():
-        if state.is_device_tensor(value) or state.is_moment(key, value, shard.param):
+        if layout.is_device_tensor(value) or layout.is_moment(key, value, shard.param):
             tensors[key] = shard.unwrap(value).detach()
     return tensors
 

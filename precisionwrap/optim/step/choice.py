@@ -8,9 +8,9 @@ from torch.optim import Optimizer
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.model_libraries import torchao
-from precisionwrap.optim import rules
+from precisionwrap.optim.granularity import Granularity, granularity_of
 from precisionwrap.optim.guards import is_of_bitsandbytes
-from precisionwrap.optim.kinds import Kind, kind_of
+from precisionwrap.optim.step import fused_rules
 from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.policy import Policy, has_update_rule
 
@@ -24,27 +24,27 @@ class Method(Enum):
 
 def method_for(optimizer: Optimizer, policy: Policy, tensors: Iterable[TensorPlan]) -> Method:
     """`tensors` are the trainable ones that it holds. Raises if the policy cannot be honoured."""
-    name, kind = type(optimizer).__name__, kind_of(optimizer)
+    name, kind = type(optimizer).__name__, granularity_of(optimizer)
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise PolicyError(
             "SparseAdam takes only sparse gradients, and a wrapped model's are dense. Use torch.optim.Adam."
         )
-    setting = rules.setting_of(policy) or ("reproducible" if policy.reproducible else None)
+    setting = fused_rules.setting_of(policy) or ("reproducible" if policy.reproducible else None)
     if setting is None:
-        return Method.WHOLE if kind is Kind.PER_TENSOR else Method.STOCK
+        return Method.WHOLE if kind is Granularity.PER_TENSOR else Method.STOCK
 
     plain = "fp32_master, without reproducible" if policy.reproducible else "fp32_master"
-    if kind is Kind.UNKNOWN:
+    if kind is Granularity.UNKNOWN:
         way_out = _way_out(optimizer, plain)
         raise PolicyError(f"The policy's {setting} cannot be honoured for {name}. {way_out}")
     for option in ("differentiable", "capturable"):
-        rules.refuse_option(optimizer, option, setting, way_out=plain)
+        fused_rules.refuse_option(optimizer, option, setting, way_out=plain)
     # The kernel rounds 16-bit moments without bias, which a policy with no update rule has not asked for.
-    if rules.find_rule(optimizer) and (has_update_rule(policy) or policy.param_dtype == torch.float32):
-        rules.rule_for(optimizer, policy)
+    if fused_rules.find_rule(optimizer) and (has_update_rule(policy) or policy.param_dtype == torch.float32):
+        fused_rules.rule_for(optimizer, policy)
         return Method.KERNEL
     refuse_int8(optimizer, tensors)
-    return Method.PIECES if kind is Kind.ELEMENTWISE else Method.WHOLE
+    return Method.PIECES if kind is Granularity.ELEMENTWISE else Method.WHOLE
 
 
 def refuse_int8(optimizer: Optimizer, tensors: Iterable[TensorPlan]) -> None:

@@ -8,9 +8,9 @@ from torch.optim import Optimizer
 from precisionwrap.averages.ema import averages_of
 from precisionwrap.backends import backend_class
 from precisionwrap.clipping.clip import why_auto_adds_no_clip
+from precisionwrap.describe.footprint import Footprint, Size, amount
 from precisionwrap.errors import some
 from precisionwrap.internals import modules
-from precisionwrap.optim.footprint import Footprint, Size, amount
 from precisionwrap.plan import float8
 from precisionwrap.plan.plan import TensorPlan, make_plan
 from precisionwrap.policy import DynamicScale, Policy

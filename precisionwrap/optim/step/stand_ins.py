@@ -18,8 +18,9 @@ from precisionwrap.codegen.fusion import Job
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals.nested import map_tensors
 from precisionwrap.numerics import kernels
-from precisionwrap.optim import state, subset
-from precisionwrap.optim.state import Group, State
+from precisionwrap.optim.state import layout
+from precisionwrap.optim.state.layout import ParamGroup, State
+from precisionwrap.optim.step import partial_step
 from precisionwrap.policy import Policy, has_update_rule
 from precisionwrap.shards.shard import Shard
 from precisionwrap.shards.values import full_precision
@@ -31,7 +32,7 @@ class Task:
 
     optimizer: Optimizer
     policy: Policy
-    groups: Mapping[Shard, Group]
+    groups: Mapping[Shard, ParamGroup]
     factors: Mapping[Shard, float]
     gates: Mapping[Shard, Tensor]
     norms: Mapping[Shard, Tensor]  # of each gradient as the update reads it, if the policy measures them
@@ -56,7 +57,7 @@ class Piece:
 def stored_moments(task: Task, shard: Shard) -> tuple[dict[str, Tensor], State]:
     """Flat views of this rank's moments, and the rest of the state."""
     own = task.optimizer.state.get(shard.param, {})
-    moments, rest = state.split(own, shard)
+    moments, rest = layout.split(own, shard)
     for key, moment in moments.items():
         # One that the constructor made, or that was loaded, may not be in the policy's dtype yet.
         if moment.dtype != (dtype := _stored_dtype(task, shard, key, moment)):
@@ -67,7 +68,7 @@ def stored_moments(task: Task, shard: Shard) -> tuple[dict[str, Tensor], State]:
 def moment_of(task: Task, shard: Shard, key: str, dtype: torch.dtype) -> Tensor:
     """A flat view of this rank's moment, which is made if there is none yet."""
     own = task.optimizer.state[shard.param]
-    if not state.is_moment(key, own.get(key), shard.param):
+    if not layout.is_moment(key, own.get(key), shard.param):
         own[key] = torch.empty_like(shard.param, dtype=dtype)
     return shard.flat(own[key])
 
@@ -80,7 +81,7 @@ def keep_rest(task: Task, piece: Piece) -> None:
     own = task.optimizer.state[piece.shard.param]
     for key in own.keys() - piece.moments.keys() - piece.rest.keys():
         del own[key]
-    own.update(state.as_stored(piece.rest, piece.shard))
+    own.update(layout.as_stored(piece.rest, piece.shard))
 
 
 def step(task: Task, pieces: Sequence[Piece]) -> None:
@@ -90,7 +91,7 @@ def step(task: Task, pieces: Sequence[Piece]) -> None:
     members = [
         (stand_in, task.groups[piece.shard]) for stand_in, piece in zip(stand_ins, pieces, strict=True)
     ]
-    subset.step(task.optimizer, members, states)
+    partial_step.step(task.optimizer, members, states)
 
     weights: list[Job] = []
     moments: list[Job] = []
@@ -99,7 +100,7 @@ def step(task: Task, pieces: Sequence[Piece]) -> None:
         weights += _write(task, piece, "", stand_in.detach(), piece.weight, piece.hidden)
         rest = {}
         for key, value in states[stand_in].items():
-            if not state.is_moment(key, value, stand_in):
+            if not layout.is_moment(key, value, stand_in):
                 rest[key] = _gated(task, piece, map_tensors(Tensor.contiguous, value), piece.rest.get(key))
                 continue
             if key not in piece.moments:
@@ -157,14 +158,14 @@ def _working_dtype(task: Task, stored: Tensor) -> torch.dtype:
 
 def _stored_dtype(task: Task, shard: Shard, key: str, moment: Tensor) -> torch.dtype:
     if has_update_rule(task.policy) and moment.is_floating_point():
-        return state.moment_dtype(key, task.groups[shard], shard.plan)
+        return layout.moment_dtype(key, task.groups[shard], shard.plan)
     return moment.dtype
 
 
 def _gated(task: Task, piece: Piece, new: Any, old: Any) -> Any:
     """`old` if the tensor's gate is NaN. What is on the host is left to `take_back`."""
     gate = task.gates.get(piece.shard)
-    if gate is None or not (state.is_device_tensor(new) and state.is_device_tensor(old)):
+    if gate is None or not (layout.is_device_tensor(new) and layout.is_device_tensor(old)):
         return new
     return torch.where(gate.isnan(), old, new)
 

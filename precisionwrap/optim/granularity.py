@@ -15,19 +15,19 @@ ELEMENTWISE = (
 _PER_TENSOR = (optim.Muon, optim.Adafactor)
 
 
-class Kind(Enum):
+class Granularity(Enum):
     ELEMENTWISE = auto()  # that element's weight, gradient and state
     PER_TENSOR = auto()  # those of its whole tensor
     UNKNOWN = auto()  # anything, so the optimizer is only ever stepped as it is, over all that it holds
 
 
-def kind_of(optimizer: Optimizer) -> Kind:
+def granularity_of(optimizer: Optimizer) -> Granularity:
     if torchao.is_its_optimizer(optimizer):  # its state is quantised in blocks, which cannot be cut
-        return Kind.UNKNOWN
+        return Granularity.UNKNOWN
     if getattr(optimizer, "elementwise", any(steps_like(optimizer, base) for base in ELEMENTWISE)):
-        return Kind.ELEMENTWISE
+        return Granularity.ELEMENTWISE
     known = any(steps_like(optimizer, base) for base in _PER_TENSOR) or transformers.is_adafactor(optimizer)
-    return Kind.PER_TENSOR if getattr(optimizer, "per_tensor", known) else Kind.UNKNOWN
+    return Granularity.PER_TENSOR if getattr(optimizer, "per_tensor", known) else Granularity.UNKNOWN
 
 
 def steps_like(optimizer: Optimizer, base: type[Optimizer]) -> bool:

@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 
 from precisionwrap.codegen import fusion
 from precisionwrap.codegen.fusion import Job
-from precisionwrap.optim import int8_moments, state
-from precisionwrap.optim.rules import MOMENTS, AdamRule, Rule, rule_for
-from precisionwrap.optim.stand_ins import Task
-from precisionwrap.optim.state import Group
+from precisionwrap.optim.state import int8_moments, layout
+from precisionwrap.optim.state.layout import ParamGroup
+from precisionwrap.optim.step.fused_rules import MOMENTS, AdamRule, Rule, rule_for
+from precisionwrap.optim.step.stand_ins import Task
 from precisionwrap.shards.shard import Shard
 
 
@@ -32,16 +32,16 @@ def step(task: Task, device: torch.device) -> None:
 def take_back(optimizer: Optimizer, shards: Iterable[Shard]) -> None:
     """Undo what the host noted of an update whose gate was NaN."""
     for shard in shards:
-        if not state.take_back(optimizer, shard) and (own := optimizer.state.get(shard.param)):
+        if not layout.take_back(optimizer, shard) and (own := optimizer.state.get(shard.param)):
             own["step"] -= 1
             first_moment = next((own[name] for name in MOMENTS if own.get(name) is not None), None)
             if not own["step"] and (first_moment is None or not shard.unwrap(first_moment).any()):
                 del optimizer.state[shard.param]  # that update created it
 
 
-def _groups_in_numbers(task: Task) -> dict[Shard, Group]:
+def _groups_in_numbers(task: Task) -> dict[Shard, ParamGroup]:
     """The group of each shard that has a gradient, with any rate that is a tensor read once."""
-    converted: dict[int, Group] = {}
+    converted: dict[int, ParamGroup] = {}
     groups = {}
     for shard in task.factors:
         if shard.param.grad is not None:
@@ -52,7 +52,7 @@ def _groups_in_numbers(task: Task) -> dict[Shard, Group]:
     return groups
 
 
-def _gates_with_units(task: Task, groups: Mapping[Shard, Group]) -> dict[Shard, Tensor]:
+def _gates_with_units(task: Task, groups: Mapping[Shard, ParamGroup]) -> dict[Shard, Tensor]:
     """For 8-bit moments the kernel takes two more numbers from the device, beside the gate."""
     if not groups:
         return {}
@@ -60,16 +60,16 @@ def _gates_with_units(task: Task, groups: Mapping[Shard, Group]) -> dict[Shard, 
     for (shard, group), own in zip(groups.items(), states, strict=True):
         # Only a span that is about to change needs more than `take_back` can work out by itself.
         if task.gates and own.get(int8_moments.SPAN) != int8_moments.steady_span(*group["betas"]):
-            state.remember(task.optimizer, shard)
+            layout.remember(task.optimizer, shard)
         else:
-            state.forget(shard)
+            layout.forget(shard)
     units = int8_moments.advance(states, list(groups.values()), torch.stack([task.norms[s] for s in groups]))
     gates = torch.stack([task.gates[s] for s in groups]) if task.gates else units.new_ones(len(groups))
     return dict(zip(groups, torch.cat([gates[:, None], units], dim=1).unbind(), strict=True))
 
 
 def _jobs(
-    task: Task, rule: Rule, groups: Mapping[Shard, Group], gates: Mapping[Shard, Tensor]
+    task: Task, rule: Rule, groups: Mapping[Shard, ParamGroup], gates: Mapping[Shard, Tensor]
 ) -> Iterator[Job]:
     """A GPU idles while this runs, so it makes no tensor, not even a view."""
     for shard, group in groups.items():

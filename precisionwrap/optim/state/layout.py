@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.shards.shard import Shard
 
-Group = Mapping[str, Any]
+ParamGroup = Mapping[str, Any]
 State = dict[str, Any]
 
 # State that torch keeps as one number for each parameter, which on a scalar parameter would look elementwise.
@@ -35,7 +35,7 @@ def is_device_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.ndim > 0 or not value.is_cpu)
 
 
-def moment_dtype(key: str, group: Group, plan: TensorPlan) -> torch.dtype:
+def moment_dtype(key: str, group: ParamGroup, plan: TensorPlan) -> torch.dtype:
     """How a floating-point moment is stored under an update rule."""
     # Centred RMSprop takes the root of the difference of these two. Rounded apart, it could be negative.
     if group.get("centered") and key in ("square_avg", "grad_avg"):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from precisionwrap.numerics import rounding
-from precisionwrap.optim.state import SIZE, Group, State
+from precisionwrap.optim.state.layout import SIZE, ParamGroup, State
 from precisionwrap.ranks.devices import upload
 
 SPAN = "exp_avg_span"  # this and `SIZE` are keys of the optimizer's state
@@ -40,7 +40,7 @@ def next_span(span: float | None, beta1: float, beta2: float) -> float:
     return math.sqrt(span**2 * beta1**2 / beta2 + (_ROOM * (1 - beta1)) ** 2 / (1 - beta2))
 
 
-def advance(states: Sequence[State], groups: Sequence[Group], norms: Tensor) -> Tensor:
+def advance(states: Sequence[State], groups: Sequence[ParamGroup], norms: Tensor) -> Tensor:
     """Take one step's gradient norms into the sizes. A norm that is NaN leaves its size as it was.
 
     Returns a row for each tensor: the reciprocal of its new unit, and its old unit in the new one.
@@ -75,7 +75,7 @@ def decode(m_codes: Tensor, v_codes: Tensor, state: State) -> tuple[Tensor, Tens
 
 
 def encode(
-    m: Tensor, v: Tensor, largest_v: Tensor, group: Group, state: State, noise: Sequence[Tensor]
+    m: Tensor, v: Tensor, largest_v: Tensor, group: ParamGroup, state: State, noise: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """The reverse of `decode`, for a range of a tensor. `largest_v` is that of the whole tensor."""
     state[SPAN], state[SIZE] = steady_span(*map(float, group["betas"])), largest_v.float().sqrt()

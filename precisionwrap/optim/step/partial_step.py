@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals import torch_private
 from precisionwrap.optim import guards
-from precisionwrap.optim.state import Group, State
+from precisionwrap.optim.state.layout import ParamGroup, State
 
 
 @contextmanager
@@ -27,13 +27,15 @@ def stepping(optimizer: Optimizer) -> Iterator[None]:
 
 
 def step(
-    optimizer: Optimizer, members: Iterable[tuple[Tensor, Group]], states: dict[Tensor, State] | None = None
+    optimizer: Optimizer,
+    members: Iterable[tuple[Tensor, ParamGroup]],
+    states: dict[Tensor, State] | None = None,
 ) -> None:
     """Step these tensors alone, each with the options of its group. No hook fires.
 
     `states` takes the place of the optimizer's state, for tensors that it does not hold.
     """
-    groups: dict[int, tuple[Group, dict[str, Any]]] = {}
+    groups: dict[int, tuple[ParamGroup, dict[str, Any]]] = {}
     for tensor, group in members:
         if id(group) not in groups:
             groups[id(group)] = group, {**group, "params": []}

@@ -13,7 +13,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from precisionwrap.clipping.clip import multiply_
-from precisionwrap.optim.state import SIZE
+from precisionwrap.optim.state.layout import SIZE
 from precisionwrap.ranks.devices import upload
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard

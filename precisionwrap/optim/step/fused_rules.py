@@ -9,9 +9,9 @@ from torch.optim import SGD, Adam, Optimizer
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.numerics import kernels, rounding
-from precisionwrap.optim import int8_moments
-from precisionwrap.optim.kinds import steps_like
-from precisionwrap.optim.state import Group, State
+from precisionwrap.optim.granularity import steps_like
+from precisionwrap.optim.state import int8_moments
+from precisionwrap.optim.state.layout import ParamGroup, State
 from precisionwrap.policy import Policy
 from precisionwrap.shards.shard import Shard
 
@@ -30,7 +30,7 @@ class Rule(Protocol):
     kernel: Callable[..., None]
     not_in_int8: str  # the option that needs a moment which 8 bits cannot hold
 
-    def prepare(self, group: Group, state: State, shard: Shard, factor: float) -> Update:
+    def prepare(self, group: ParamGroup, state: State, shard: Shard, factor: float) -> Update:
         """Create any state that is missing, and say how to update. The gradient is read times `factor`."""
 
 
@@ -39,7 +39,7 @@ class AdamRule:
     kernel: Callable[..., None] = staticmethod(kernels.adam)
     not_in_int8 = "amsgrad"
 
-    def prepare(self, group: Group, state: State, shard: Shard, factor: float) -> Update:
+    def prepare(self, group: ParamGroup, state: State, shard: Shard, factor: float) -> Update:
         (beta1, beta2), lr, decay = group["betas"], group["lr"], group["weight_decay"]
         moments = (
             ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group["amsgrad"] else ("exp_avg", "exp_avg_sq")
@@ -77,7 +77,7 @@ class SgdRule:
     kernel: Callable[..., None] = staticmethod(kernels.sgd)
     not_in_int8 = "momentum"
 
-    def prepare(self, group: Group, state: State, shard: Shard, factor: float) -> Update:
+    def prepare(self, group: ParamGroup, state: State, shard: Shard, factor: float) -> Update:
         momentum, nesterov = group["momentum"], group["nesterov"]
         first = state.get("momentum_buffer") is None  # torch does not dampen the first gradient
         moments = ("momentum_buffer",) if momentum else ()
