@@ -5,8 +5,8 @@ import time
 
 import psutil
 
-from scripts import check_gpu
-from scripts.check_gpu import Check, Part
+from scripts.gpu import check as check_gpu
+from scripts.gpu.check import Check, Part
 
 HANGS = """
 import signal, subprocess, time
@@ -61,7 +61,7 @@ def test_tests_that_were_not_reached_are_counted(tmp_path, monkeypatch):
 
 
 def test_the_files_that_it_names_exist():
-    names = re.findall(
-        r"\b(?:tests|scripts)/[\w/]+\.py", (check_gpu.ROOT / "scripts/check_gpu.py").read_text()
-    )
+    source = (check_gpu.ROOT / "scripts/gpu/check.py").read_text()
+    modules = re.findall(r"-m (scripts[\w.]+)", source)
+    names = re.findall(r"\btests/[\w/]+\.py", source) + [f"{name.replace('.', '/')}.py" for name in modules]
     assert names and [name for name in names if not (check_gpu.ROOT / name).exists()] == []

@@ -1,4 +1,4 @@
-"""Other people's models, and the odd ones among them. `scripts/sweep_models.py` runs all of transformers'."""
+"""Other people's models, and the odd ones among them. `scripts/sweeps/models.py` runs all of transformers'."""
 
 import copy
 

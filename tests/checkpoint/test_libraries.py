@@ -1,4 +1,4 @@
-"""Exports against what transformers, peft and diffusers write and read. scripts/sweep_exports.py runs them all."""
+"""Exports against what transformers, peft and diffusers write and read. scripts/sweeps/exports.py runs them all."""
 
 import copy
 import importlib

@@ -1,4 +1,4 @@
-"""Compiled blocks. Inductor is slow, so scripts/sweep_compile.py runs it on the other settings and backends."""
+"""Compiled blocks. Inductor is slow, so scripts/sweeps/compile.py runs it on the other settings and backends."""
 
 import contextlib
 import functools

@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 
-from scripts.kill_trials import steps_logged
+from scripts.sweeps.kills import steps_logged
 from tests.recipes import reference
 from tests.recipes.reference import PLAIN, assert_follows
 from tests.recipes.runs import ROOT, Run, run

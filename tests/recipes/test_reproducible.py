@@ -1,4 +1,4 @@
-"""`policy.reproducible=true` in the recipes. scripts/sweep_layouts.py runs more policies and layouts."""
+"""`policy.reproducible=true` in the recipes. scripts/sweeps/layouts.py runs more policies and layouts."""
 
 from unittest import mock
 

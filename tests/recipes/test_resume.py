@@ -11,7 +11,7 @@ import torch
 import precisionwrap as pw
 from recipes.output.log import Log
 from recipes.training.loop import Loop
-from scripts.kill_trials import run_trials
+from scripts.sweeps.kills import run_trials
 from tests.recipes.conftest import PAIRS, write_pairs
 from tests.recipes.runs import assert_same_weights, run
 

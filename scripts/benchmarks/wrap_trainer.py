@@ -1,6 +1,6 @@
 """A step of transformers' Trainer under wrap_trainer, beside the stock one with bf16=True; and peak memory.
 
-OMP_NUM_THREADS=1 python scripts/bench_wrap_trainer.py
+OMP_NUM_THREADS=1 python -m scripts.benchmarks.wrap_trainer
 """
 
 import argparse
@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 import transformers
-from benchmarking import VOCAB, PeakMemory, interleave, llama, ratio, say
 
 import precisionwrap as pw
+from scripts.benchmarks.common import VOCAB, PeakMemory, interleave, llama, ratio, say
 
 STOCK = "Trainer, bf16=True"
 CONTENDERS = {STOCK: None, "wrap_trainer, bf16_autocast": "bf16_autocast", "wrap_trainer, bf16_sr": "bf16_sr"}

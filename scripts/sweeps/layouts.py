@@ -1,6 +1,6 @@
 """Run a recipe with `policy.reproducible=true` on many layouts, and compare the logs and the exported bytes.
 
-    python scripts/sweep_layouts.py [--cases NAME...] [--layouts NAME...] [-- OVERRIDE...]
+    python -m scripts.sweeps.layouts [--cases NAME...] [--layouts NAME...] [-- OVERRIDE...]
 
 Each case has six micro-batches a step, dropout and clipping. It runs on one process, on each layout, and from
 a checkpoint of three ranks on one process again. Overrides come last, as in `-- model=smollm2 max_steps=3`.
@@ -11,8 +11,6 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tests.ranks import Ranks
 from tests.recipes.conftest import PAIRS, write_pairs

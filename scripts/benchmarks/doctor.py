@@ -1,11 +1,10 @@
 """What watching costs: step time and extra memory, against the same loop unwatched in the same run.
 
-python scripts/bench_doctor.py [--steps N]
+python -m scripts.benchmarks.doctor [--steps N]
 """
 
 import argparse
 import statistics
-import sys
 import tempfile
 import time
 import tracemalloc
@@ -14,8 +13,6 @@ from pathlib import Path
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import precisionwrap as pw
 from precisionwrap.diagnostics.watch.watcher import Watcher

@@ -1,6 +1,6 @@
 """A whole training step beside hand-written torch, accelerate and Fabric; and its memory at two sizes.
 
-torchrun --standalone --nproc-per-node 2 scripts/bench_step.py [time] [memory]
+torchrun --standalone --nproc-per-node 2 -m scripts.benchmarks.step [time] [memory]
 """
 
 import argparse
@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from benchmarking import VOCAB, PeakMemory, interleave, llama, ratio, say, shard_with_fsdp2, timed
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
@@ -21,6 +20,16 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import precisionwrap as pw
 from precisionwrap.ranks.startup import connect
+from scripts.benchmarks.common import (
+    VOCAB,
+    PeakMemory,
+    interleave,
+    llama,
+    ratio,
+    say,
+    shard_with_fsdp2,
+    timed,
+)
 
 Step = Callable[[Tensor], None]
 WORLD = connect()

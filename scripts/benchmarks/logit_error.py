@@ -1,17 +1,13 @@
 """What rounding the logits costs a model's log-probabilities, with `keep_fp32.outputs` and without.
 
-    python scripts/logit_error.py [--model NAME] [--tokens N]
+    python -m scripts.benchmarks.logit_error [--model NAME] [--tokens N]
 
 The text is the start of Python's documentation of its own statements. Each token's log-probability is
 compared with two references: an fp64 head on the same bf16 hidden states, and the whole model in fp32.
 """
 
 import argparse
-import sys
-from pathlib import Path
 from pydoc_data.topics import topics
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
 import torch.nn.functional as F

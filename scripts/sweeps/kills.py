@@ -1,6 +1,6 @@
 """Stop a recipe with each signal at many moments, resume it, and compare with a run that was never broken.
 
-    python scripts/kill_trials.py --trials 48 [OVERRIDES...]
+    python -m scripts.sweeps.kills --trials 48 [OVERRIDES...]
 
 A run that gets SIGKILL saves every second step. The others save nothing unless they are signalled. The signal
 goes to the whole process group, as a terminal's does. The model is a tiny Llama with dropout.
@@ -21,8 +21,6 @@ from collections import Counter
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 STEPS = 12
 SETTINGS = [

@@ -1,6 +1,6 @@
 """The full fine-tune beside Trainer and trl's SFTTrainer: the same model, rows, order, optimizer and precision.
 
-    python scripts/bench_trainer.py gsm8k/train.jsonl [speed] [short] [memory] [curves]
+    python -m scripts.benchmarks.trainer gsm8k/train.jsonl [speed] [short] [memory] [curves]
 
 Their `bf16=True` is fp32 weights under autocast, which is our `bf16_autocast`. Each run has a process
 of its own. Tokens are real ones, never padding, and steps are timed from the end of one to the end of the
@@ -21,8 +21,6 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 UNTIMED_STEPS = 1
 

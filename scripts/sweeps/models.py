@@ -1,8 +1,8 @@
 """Every causal language model in transformers that can be made tiny: its gradients against plain torch, and
 its export against save_pretrained and from_pretrained.
 
-python scripts/sweep_models.py [TYPE ...]
-torchrun --standalone --nproc-per-node 2 scripts/sweep_models.py --backends ddp fsdp1 fsdp2 [TYPE ...]
+python -m scripts.sweeps.models [TYPE ...]
+torchrun --standalone --nproc-per-node 2 -m scripts.sweeps.models --backends ddp fsdp1 fsdp2 [TYPE ...]
 """
 
 import argparse
@@ -13,10 +13,10 @@ from collections import defaultdict
 from pathlib import Path
 
 import transformers
-from benchmarking import say
 
 from precisionwrap.ranks.group import Group
 from precisionwrap.ranks.startup import connect
+from scripts.benchmarks.common import say
 from tests.architectures import Unsupported, causal_lm_types, tiny_causal_lm
 from tests.exports import check_export
 from tests.gradients import check_gradients

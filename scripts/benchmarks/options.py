@@ -1,7 +1,7 @@
 """What `update_in_backward` and `reproducible` cost and save, beside the same policy without them.
 
-python scripts/bench_options.py lean lean-memory --backends single
-torchrun --standalone --nproc-per-node 2 scripts/bench_options.py lean lean-memory reproducible reproducible-memory
+python -m scripts.benchmarks.options lean lean-memory --backends single
+torchrun --standalone --nproc-per-node 2 -m scripts.benchmarks.options lean lean-memory reproducible reproducible-memory
 """
 
 import argparse
@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from benchmarking import VOCAB, PeakMemory, interleave, llama, ratio, say, timed
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import precisionwrap as pw
 from precisionwrap.ranks.startup import connect
 from precisionwrap.runtime.runtime import runtime_of
+from scripts.benchmarks.common import VOCAB, PeakMemory, interleave, llama, ratio, say, timed
 
 WORLD = connect()
 REPRODUCIBLE = ("fp32_master", "bf16_sr")

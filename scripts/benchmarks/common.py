@@ -17,8 +17,6 @@ import transformers
 from torch import nn
 from torch.distributed import fsdp
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that the scripts run from a checkout
-
 VOCAB = 4096
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # glibc's names
 

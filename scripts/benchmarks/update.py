@@ -1,6 +1,6 @@
 """The whole `step()`, clipping included, beside torch's fused AdamW and torchao's; and its memory.
 
-python scripts/bench_update.py [time] [tiny] [compile] [memory]
+python -m scripts.benchmarks.update [time] [tiny] [compile] [memory]
 """
 
 import argparse
@@ -15,13 +15,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from benchmarking import VOCAB, PeakMemory, interleave, llama, ratio, timed
 from torch import nn
 
 import precisionwrap as pw
 from precisionwrap.errors import PrecisionWarning
 from precisionwrap.ranks.startup import connect
 from precisionwrap.runtime.runtime import runtime_of
+from scripts.benchmarks.common import VOCAB, PeakMemory, interleave, llama, ratio, timed
 
 DEVICE = connect().device
 RULES = {"bf16_sr": 8, "bf16_master24": 9, "bf16_8bit": 6}
@@ -111,7 +111,9 @@ def cold_compile(args: argparse.Namespace) -> None:
         with tempfile.TemporaryDirectory() as empty:
             caches = dict.fromkeys(("XDG_CACHE_HOME", "TRITON_CACHE_DIR"), empty)
             subprocess.run(
-                [sys.executable, __file__, "--first-step", policy], env=os.environ | caches, check=True
+                [sys.executable, "-m", "scripts.benchmarks.update", "--first-step", policy],
+                env=os.environ | caches,
+                check=True,
             )
 
 

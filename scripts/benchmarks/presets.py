@@ -1,6 +1,6 @@
 """Tokens a second and peak memory of a random Llama under each preset, beside hand-written FSDP2.
 
-python scripts/bench_presets.py [ROW ...]
+python -m scripts.benchmarks.presets [ROW ...]
 
 A row is a preset, a preset and a backend as in bf16_sr:single, or `torchao` for hand-written FSDP2 with float8.
 The default sizes need a GPU of 80 GB. It also runs under torchrun.
@@ -17,13 +17,22 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from benchmarking import VOCAB, PeakMemory, interleave, llama, ratio, say, shard_with_fsdp2, timed
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import precisionwrap as pw
 from precisionwrap.policy.sources import preset_names
 from precisionwrap.ranks.startup import connect, ensure_group
+from scripts.benchmarks.common import (
+    VOCAB,
+    PeakMemory,
+    interleave,
+    llama,
+    ratio,
+    say,
+    shard_with_fsdp2,
+    timed,
+)
 
 WORLD = connect()
 DEVICE = WORLD.device

@@ -1,7 +1,7 @@
 """Check the export of every causal architecture in transformers, and of every peft method.
 
-    python scripts/sweep_exports.py [NAMES...]
-    torchrun --nproc-per-node 2 scripts/sweep_exports.py --backend fsdp2 [NAMES...]
+    python -m scripts.sweeps.exports [NAMES...]
+    torchrun --nproc-per-node 2 -m scripts.sweeps.exports --backend fsdp2 [NAMES...]
 
 A name is a model type, such as mixtral, or a peft method, such as VERA. tests/exports.py says what is compared.
 """
@@ -11,8 +11,6 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import transformers
 

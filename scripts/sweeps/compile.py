@@ -1,6 +1,6 @@
 """Run the recipes through Inductor under every `activations` setting, and compare each run with an eager one.
 
-    python scripts/sweep_compile.py [PATTERN...]
+    python -m scripts.sweeps.compile [PATTERN...]
 
 A pattern picks cases by name, as in "fsdp2*". A case passes if Inductor built its graphs, its gradient norms
 follow the eager run's, and it does not warn of a graph break. The last column is what a
@@ -14,8 +14,6 @@ import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
 from torch._dynamo.utils import counters

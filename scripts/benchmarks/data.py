@@ -1,6 +1,6 @@
 """Time and memory to read, tokenise and pack a file, and the same file ten times over.
 
-    python scripts/bench_data.py gsm8k/train.jsonl
+    python -m scripts.benchmarks.data gsm8k/train.jsonl
 
 The file holds JSON Lines of flat records. Each measurement has a process of its own.
 """
@@ -9,13 +9,10 @@ import argparse
 import csv
 import json
 import multiprocessing
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 
 def write(path: Path, records: list[dict[str, str]]) -> None:

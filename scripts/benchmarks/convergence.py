@@ -1,11 +1,11 @@
 """How much of fp32's held-out gain each policy keeps.
 
-    python scripts/convergence.py finetune GSM8K_DIR --out runs.jsonl --model distilbert/distilgpt2 --seeds 0 1 2
-    python scripts/convergence.py scratch GSM8K_DIR --out runs.jsonl --steps 2000 --lr 2e-3
-    python scripts/convergence.py scratch GSM8K_DIR --out runs.jsonl --steps 500 --lr 2e-3 --spikes
-    python scripts/convergence.py scratch GSM8K_DIR --out runs.jsonl --steps 500 --lr 2e-3 --muon
-    python scripts/convergence.py finetune GSM8K_DIR --out runs.jsonl --load-as float32 --export --widen
-    python scripts/convergence_report.py runs.jsonl
+    python -m scripts.benchmarks.convergence finetune GSM8K_DIR --out runs.jsonl --seeds 0 1 2
+    python -m scripts.benchmarks.convergence scratch GSM8K_DIR --out runs.jsonl --steps 2000 --lr 2e-3
+    python -m scripts.benchmarks.convergence scratch GSM8K_DIR --out runs.jsonl --steps 500 --lr 2e-3 --spikes
+    python -m scripts.benchmarks.convergence scratch GSM8K_DIR --out runs.jsonl --steps 500 --lr 2e-3 --muon
+    python -m scripts.benchmarks.convergence finetune GSM8K_DIR --out runs.jsonl --load-as float32 --export --widen
+    python -m scripts.benchmarks.convergence_report runs.jsonl
 
 GSM8K_DIR holds train.jsonl and test.jsonl. Each finished run appends one line to the output.
 """
@@ -14,7 +14,6 @@ import argparse
 import contextlib
 import json
 import random
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -26,7 +25,6 @@ import transformers
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import precisionwrap as pw
 from precisionwrap.errors import PrecisionWarning
 from precisionwrap.ranks.startup import connect

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 SECONDS, REHEARSAL_SECONDS = 530, 3600
 GRACE_SECONDS = 3  # for an interrupted pytest to print its failures
 
@@ -128,7 +128,7 @@ def machine(check: Check) -> Outcome:
         installed = check.run(f"-m pip install --quiet --no-index --no-deps --no-compile --target {paths}")
         if installed.problem:
             return installed.outcome()
-    ran = check.run("scripts/check_gpu_probes.py machine")
+    ran = check.run("-m scripts.gpu.probes machine")
     if not check.rehearsal and "GPU: none" in ran.output:
         sys.exit(f"{sys.executable} finds no GPU. Set PYTHON to one whose torch does, or pass --rehearse.")
     return ran.outcome()
@@ -140,7 +140,7 @@ def benchmark(command: str, on_gpu: str, in_rehearsal: str) -> Callable[[Check],
 
 def sharing(check: Check) -> Outcome:
     ways = ["gloo"] if check.rehearsal else ["nccl", "gloo"]
-    probes = check.run_all([f"scripts/check_gpu_probes.py share {way}" for way in ways], len(ways))
+    probes = check.run_all([f"-m scripts.gpu.probes share {way}" for way in ways], len(ways))
     working = [way for way, ran in zip(ways, probes, strict=True) if not ran.problem]
     check.share = working[0] if working else "none"
     lines = [
@@ -186,14 +186,18 @@ PRESET_SIZES = "", "--hidden 64 --layers 2 --tokens 1 32 --rounds 2 --emulate"
 PARTS = {
     "machine": Part("The machine", 50, machine),
     "update": Part(
-        "The update", 80, benchmark("scripts/bench_update.py time tiny compile --no-torchao", *UPDATE_SIZES)
+        "The update",
+        80,
+        benchmark("-m scripts.benchmarks.update time tiny compile --no-torchao", *UPDATE_SIZES),
     ),
-    "presets": Part("Training under each preset", 80, benchmark("scripts/bench_presets.py", *PRESET_SIZES)),
+    "presets": Part(
+        "Training under each preset", 80, benchmark("-m scripts.benchmarks.presets", *PRESET_SIZES)
+    ),
     "float8": Part(
-        "Compiled float8", 90, benchmark("scripts/bench_presets.py fp8 torchao --compile", *PRESET_SIZES)
+        "Compiled float8", 90, benchmark("-m scripts.benchmarks.presets fp8 torchao --compile", *PRESET_SIZES)
     ),
     "torchao": Part(
-        "The update beside torchao's", 60, benchmark("scripts/bench_update.py time", *UPDATE_SIZES)
+        "The update beside torchao's", 60, benchmark("-m scripts.benchmarks.update time", *UPDATE_SIZES)
     ),
     "sharing": Part("Two ranks on one GPU", 45, sharing),
     "tests": Part("Tests", 125, tests),

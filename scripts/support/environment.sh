@@ -1,5 +1,5 @@
 # Sourced with a requirements file. Makes .venv hold what it lists, and sets $root and $python.
-root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 python=$root/.venv/bin/python
 stamp=$root/.venv/$1.installed
 
