@@ -75,7 +75,7 @@ def test_it_raises_once_another_rank_has_exited(tmp_path):
 
 
 def reproducible_step(backend, count, pads):
-    """The loop of docs/reproducible.md."""
+    """The loop for reproducible runs in docs/policy.md."""
     torch.manual_seed(0)
     model = pw.wrap_model(nn.Linear(4, 4), pw.load_policy("bf16_sr", reproducible=True), backend)
     optimizer = pw.wrap_optimizer(torch.optim.AdamW(model.parameters(), 0.1), model)

@@ -1,6 +1,7 @@
 """The manual's Python snippets run, on two ranks, and its links lead somewhere."""
 
 import contextlib
+import dataclasses
 import re
 from pathlib import Path
 
@@ -8,18 +9,18 @@ import pytest
 import torch
 
 import precisionwrap as pw
-from precisionwrap.policy import as_plain
+from precisionwrap import cli
+from precisionwrap.policy.sources import preset_names
 from tests.zoo import LLAMA, ids
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-# The pages on the doctor and the recipes are run by those parts' own tests.
-LIBRARY = ("README", "api", "backends", "checkpoints", "choosing-a-policy", "ema", "migrating", "policy")
-LIBRARY += ("fp32-logits", "lean", "optimizers", "reproducible")
+# The tests of the doctor and of the recipes run those pages.
+TESTED_ELSEWHERE = ("doctor", "recipes", "data")
 SNIPPETS = [
     pytest.param(code, id=page.stem)
     for page in PAGES
-    if page.stem in LIBRARY
+    if page.stem not in TESTED_ELSEWHERE
     for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text())
 ]
 
@@ -49,6 +50,38 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_reference_names_every_field_and_export():
-    assert all(f"| `{field}" in (ROOT / "docs/policy.md").read_text() for field in as_plain(pw.Policy()))
-    assert all(f"`{name}" in (ROOT / "docs/api.md").read_text() for name in pw.__all__)
+def first_cells(page):
+    return set(re.findall(r"(?m)^\| `([\w.]+)` \|", (ROOT / "docs" / page).read_text()))
+
+
+def names_in(page):
+    return set(re.findall(r"`(\w+)[`( ]", (ROOT / "docs" / page).read_text()))
+
+
+def test_the_policy_page_has_a_row_for_each_field_and_for_no_other():
+    policy, rows = pw.Policy(), first_cells("policy.md") - {"null"}
+    fields = set()
+    for field in dataclasses.fields(policy):
+        value = getattr(policy, field.name)
+        if dataclasses.is_dataclass(value):
+            fields |= {f"{field.name}.{inner.name}" for inner in dataclasses.fields(value)}
+        else:
+            fields.add(field.name)
+    assert fields - rows == set()
+    assert {row for row in rows - fields if row.partition(".")[0] not in fields} == set()
+
+
+def test_the_other_references_name_all_that_there_is():
+    assert {field.name for field in dataclasses.fields(pw.BackendConfig)} <= first_cells("backends.md")
+    assert set(preset_names()) <= first_cells("choosing-a-policy.md")
+    assert {*pw.__all__, *cli.RECIPES} <= names_in("api.md")
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.stem != "CHANGELOG"], ids=lambda page: page.stem
+)
+def test_the_files_that_a_page_names_exist(page):
+    text = page.read_text()
+    paths = re.findall(r"(?<![\w./~-])(?:scripts|tests|examples|conf|precisionwrap|recipes)/[\w./-]*\w", text)
+    paths += [f"{name.replace('.', '/')}.py" for name in re.findall(r"\bscripts\.[\w.]*\w", text)]
+    assert [path for path in paths if not (ROOT / path).exists()] == []

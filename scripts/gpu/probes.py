@@ -24,7 +24,7 @@ def machine() -> None:
         print("-", ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES))
     except importlib.metadata.PackageNotFoundError as missing:
         sys.exit(
-            f"{missing.name} is missing. See docs/gpu.md for what to install, and scripts/gpu/gather_wheels."
+            f"{missing.name} is missing. See docs/measurements.md for what to install, and scripts/gpu/gather_wheels."
         )
     import transformers.models.llama.modeling_llama  # noqa: F401  (a cold disk is read here, and not on a benchmark's time)
 
