@@ -9,8 +9,7 @@ import yaml
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from precisionwrap import BackendConfig, Policy, load_policy
-from precisionwrap.policy import as_plain
-from precisionwrap.policy.sources import CONF, load_backend
+from precisionwrap.tools import CONF, as_plain, load_backend
 from recipes.data.config import DatasetConfig
 from recipes.errors import RecipeError
 from recipes.settings import (

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from precisionwrap.errors import PolicyError
+from precisionwrap import PolicyError
 
 
 class RecipeError(ValueError):

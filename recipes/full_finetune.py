@@ -4,7 +4,8 @@ python -m recipes.full_finetune +policy=bf16_sr nproc=8 model.name=ORG/MODEL dat
 """
 
 import precisionwrap as pw
-from recipes.export.model import export_model, show_sample
+from recipes.export.model import export_model
+from recipes.export.sample import show_sample
 from recipes.job import Job
 from recipes.launch.command_line import launch
 from recipes.loss.chunked import ChunkedLoss

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from precisionwrap.ranks.group import Group
+from precisionwrap.tools import Group
 from recipes.config import Config
 from recipes.data.corpus import Data
 from recipes.output.folder import RunFolder
@@ -16,6 +16,8 @@ from recipes.signals import StopRequests
 
 @dataclass(frozen=True)
 class Job:
+    """What a recipe is given. `world` is all the ranks, and `mesh` is set under hybrid sharding."""
+
     config: Config
     world: Group
     mesh: DeviceMesh | None

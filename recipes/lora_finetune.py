@@ -5,7 +5,8 @@ python -m recipes.lora_finetune nproc=8 model.name=ORG/MODEL dataset.path=train.
 
 import precisionwrap as pw
 from recipes.export.merge import export_merged, require_mergeable
-from recipes.export.model import export_model, show_sample
+from recipes.export.model import export_model
+from recipes.export.sample import show_sample
 from recipes.job import Job
 from recipes.launch.command_line import launch
 from recipes.loss.chunked import ChunkedLoss

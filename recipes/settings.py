@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from precisionwrap.errors import closest
+from precisionwrap.tools import closest
 from recipes.errors import MISTAKES, RecipeError
 
 

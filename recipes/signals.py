@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from precisionwrap.ranks.group import Group
+from precisionwrap.tools import Group
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP") if hasattr(signal, name)]
 

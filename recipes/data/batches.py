@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from precisionwrap.ranks.group import Group
+from precisionwrap.tools import Group
 from recipes.data.tokens import Tokens
 
 IGNORE = -100

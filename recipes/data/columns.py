@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from precisionwrap.errors import some
+from precisionwrap.tools import some
 from recipes.data.config import Columns
 from recipes.data.values import BadRecord, is_blank, plain_name, show
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from precisionwrap.errors import closest
+from precisionwrap.tools import closest
 from recipes.data.arrow import arrow_records
 from recipes.data.columns import columns_of
 from recipes.data.config import Columns, DatasetConfig

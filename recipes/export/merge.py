@@ -15,9 +15,8 @@ from recipes.model.adapters import base_name
 from recipes.model.loading import add_stop_tokens, describe_model
 from recipes.output.folder import staged
 
-_TOLERANCE = (
-    1e-3  # of the outputs' norm. In fp32 the order of sums makes far less, and a wrong merge far more.
-)
+# Of the outputs' norm. In fp32 the order of sums makes far less, and a wrong merge far more.
+_TOLERANCE = 1e-3
 _PROBE_TOKENS = 16
 
 

@@ -15,8 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from precisionwrap.errors import closest
-from precisionwrap.policy.sources import CONF
+from precisionwrap.tools import CONF, closest
 from recipes.config import Config, parse
 from recipes.errors import MISTAKES, RecipeError, Stopped, brief
 from recipes.job import Recipe

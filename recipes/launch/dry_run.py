@@ -2,7 +2,7 @@
 
 import itertools
 
-from precisionwrap.describe import preview
+from precisionwrap.tools import preview
 from recipes.config import Config
 from recipes.data.corpus import Corpus
 from recipes.data.sources import name_of, read_dataset

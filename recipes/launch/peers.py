@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
-from precisionwrap.ranks.group import Group
+from precisionwrap.tools import Group
 from recipes.errors import brief, is_failure
 
 _POLL_SECONDS = 0.5

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from precisionwrap.errors import warn
-from precisionwrap.ranks.group import Group
-from precisionwrap.ranks.startup import connect
+from precisionwrap.tools import Group, connect, warn
 from recipes.config import Config
 from recipes.data.corpus import Data, prepare
 from recipes.errors import RecipeError, Stopped, brief
@@ -43,12 +41,7 @@ def run_job(recipe: Recipe, config: Config) -> None:
         log = stack.enter_context(Log(folder.path, config, world))
         log.say(f"Writing to {folder.path}\n{data.report}")
         _warn_of_slow_bf16(config, world.device)
-        shape = (config.replicas, world.size // config.replicas)
-        mesh = (
-            init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
-            if shape[0] > 1
-            else None
-        )
+        mesh = _hybrid_mesh(config.replicas, world)
         try:
             recipe(Job(config, world, mesh, tokenizer, data, folder, log, stop))
         except torch.OutOfMemoryError as error:
@@ -60,6 +53,13 @@ def run_job(recipe: Recipe, config: Config) -> None:
         raise Stopped(
             stop.mine, f" when the run had finished. Its model is in {folder.path / 'model'}", finished=True
         )
+
+
+def _hybrid_mesh(replicas: int, world: Group) -> DeviceMesh | None:
+    if replicas == 1:
+        return None
+    shape = (replicas, world.size // replicas)
+    return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
 
 
 def quiet_imports() -> None:

@@ -17,15 +17,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.runtime.runtime import runtime_of
+from precisionwrap.tools import plan_of
 from recipes.data.batches import Batch, Collator
-from recipes.data.tokens import Tokens
-from recipes.errors import RecipeError
 from recipes.loss.cross_entropy import Squash, cross_entropy
+from recipes.loss.probes import padding_matters, sequence, shifts_labels
 
 StandIn = Callable[[Tensor], Tensor]
 
@@ -77,15 +75,15 @@ class ChunkedLoss:
     def calibrate(self, model: nn.Module, collate: Collator) -> bool:
         """Find what the model does to logits and with padding. False if its loss cannot be chunked."""
         collate = dataclasses.replace(collate, max_width=0)
-        self._needs_mask = _padding_matters(model, collate)
-        self._shifts_labels = _shifts_labels(model, collate)
+        self._needs_mask = padding_matters(model, collate)
+        self._shifts_labels = shifts_labels(model, collate)
         if type(self._head) is nn.Linear:
-            plan = runtime_of(model).plan
+            plan = plan_of(model)
             self._head_is_kept = self._head in plan.kept
             self._head_is_unrounded = self._head in plan.fp32_outputs
             # Only now, since wrapping may give the head a forward of the policy's own.
             vars(self._head)["forward"] = functools.partial(self._head_forward, self._head.forward)
-            self.squash = self._find_squash(model, collate([[_tokens(0, 1)]]))
+            self.squash = self._find_squash(model, collate([[sequence(0, 1)]]))
         return self.squash is not None
 
     def _find_squash(self, model: nn.Module, batch: Batch) -> Squash | None:
@@ -157,53 +155,3 @@ class ChunkedLoss:
         if self._loss_stand_in is not None:
             return self._loss_stand_in(logits)
         return self._own_loss_function(logits, *args, **kwargs)
-
-
-def _padding_matters(model: nn.Module, collate: Collator) -> bool:
-    """Whether the loss depends on what follows a row's last token, as a router's balancing loss does."""
-    outputs = []
-    for padding in ((5, 6, 7), (8, 9, 10)):
-        tokens = Tokens(np.array([3, 4, 11, *padding]), np.array([False, True, True, False, False, False]))
-        outputs.append(model(**collate([[tokens]]).inputs, use_cache=False))
-    one, other = outputs
-    return one.get("aux_loss") is not None or not math.isclose(
-        one.loss.item(), other.loss.item(), rel_tol=1e-6
-    )
-
-
-def _shifts_labels(model: nn.Module, collate: Collator) -> bool:
-    """False for decoders such as BART's, which want each label under the token that predicts it."""
-    inputs = collate([[_tokens(3, 4, 5)]]).inputs
-    # Nothing predicts the first token, so a model that shifts never reads its label.
-    other = inputs["labels"].clone()
-    other[0, 0] = 6
-    losses = [
-        model(**inputs | {"labels": labels}, use_cache=False).loss for labels in (inputs["labels"], other)
-    ]
-    return math.isclose(losses[0].item(), losses[1].item(), rel_tol=1e-6)
-
-
-@torch.no_grad()
-def require_isolation(model: nn.Module, collate: Collator) -> None:
-    """Refuse to pack for a model that lets one example reach the next, as recurrent layers do."""
-    collate = dataclasses.replace(collate, max_width=0)  # so that the last tokens are not padding
-
-    def reach(packed: bool) -> float:
-        """How far the last tokens' logits move when the tokens before them change."""
-        logits = []
-        for before in ((3, 4, 5, 6), (7, 8, 9, 10)):
-            row = [_tokens(*before), _tokens(11, 12)] if packed else [_tokens(*before, 11, 12)]
-            inputs = collate([row] * min(collate.batch_size, 2)).inputs  # some kernels pack one row only
-            logits.append(model(**inputs, use_cache=False).logits[:, -2:].float())
-        return (logits[0] - logits[1]).norm().item()
-
-    # Not zero: experts' products round differently as their batches change.
-    if any(collate.world.gather(reach(packed=True) > reach(packed=False) / 5)):
-        raise RecipeError(
-            "pack is true, but this model lets each example see the one before it. Use pack=false; "
-            "with flash attention, batch_size=1 may do."
-        )
-
-
-def _tokens(*ids: int) -> Tokens:
-    return Tokens(np.array(ids), np.arange(len(ids)) > 0)

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from precisionwrap.numerics.products import operand_dtype, unrounded_product
+from precisionwrap.tools import operand_dtype, unrounded_product
 
 # An accelerator needs large slices to hide its launches. On a CPU, they only cost memory.
 LOGITS_AT_A_TIME = 2**24

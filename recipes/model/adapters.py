@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from precisionwrap.errors import closest
+from precisionwrap.tools import closest
 from recipes.config import LoraConfig
 from recipes.errors import RecipeError, explained
 from recipes.job import Job

@@ -10,8 +10,8 @@ import torch.compiler.config
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from precisionwrap.errors import warn
 from precisionwrap.internals import torch_private
+from precisionwrap.tools import warn
 from recipes.errors import brief
 from recipes.model.activations import COSTLY
 

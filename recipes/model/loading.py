@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from precisionwrap.errors import PolicyError, some, warn
+from precisionwrap import PolicyError
 from precisionwrap.internals import torch_private
-from precisionwrap.shards.files import Stored, find_stored
+from precisionwrap.tools import find_stored, some, warn
 from recipes.config import Config, ModelConfig
 from recipes.errors import RecipeError, explained
 from recipes.job import Job
@@ -28,9 +28,10 @@ def load_model(job: Job) -> tuple[Any, Path | None]:
     torch.manual_seed(config.seed)
     with job.world.together():
         description = describe_model(config.model)
-        model, weights = (
-            (build(config.model, description), None) if name is None else _load(job, name, description)
-        )
+        if name is None:
+            model, weights = build(config.model, description), None
+        else:
+            model, weights = _load(job, name, description)
         _check_fit(job, model)
         add_stop_tokens(model.generation_config, job.data.stop_ids)
         _check_offload(config.activations, job.world.device)
@@ -94,7 +95,7 @@ def _load(job: Job, name: str, description: Any) -> tuple[Any, Path | None]:
         folder = weight_folder(name)
         if description.sub_configs:  # The export copies them, and should not depend on the network then.
             processor_files(name, download=True)
-    stored: dict[str, Stored] = {}
+    stored = {}
     if folder is not None and not getattr(description, "quantization_config", None):
         with contextlib.suppress(PolicyError):  # if the files are at fault, from_pretrained will say so
             stored = find_stored(folder, model)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
+from precisionwrap import CheckpointError
 from precisionwrap.checkpoint import folder as checkpoint_folder
 from precisionwrap.checkpoint import tensors
-from precisionwrap.errors import CheckpointError
-from precisionwrap.ranks.group import Group
+from precisionwrap.tools import Group
 from recipes.errors import RecipeError, explained, writing
 
 

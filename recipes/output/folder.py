@@ -10,9 +10,7 @@ from typing import Any
 
 import yaml
 
-from precisionwrap.checkpoint import folder as checkpoint_folder
-from precisionwrap.checkpoint.export_folder import move_into_place
-from precisionwrap.ranks.group import Group
+from precisionwrap.tools import Group, is_checkpoint, is_unfinished, move_into_place, remove_checkpoint
 from recipes.config import Config
 from recipes.errors import RecipeError, writing
 from recipes.output import disk
@@ -63,8 +61,8 @@ class RunFolder:
         with self._world.together():
             if self._world.rank == 0 and keep is not None:
                 with writing(self.path):
-                    for old in list(filter(checkpoint_folder.is_checkpoint, checkpoints(self.path)))[:-keep]:
-                        checkpoint_folder.remove(old)
+                    for old in list(filter(is_checkpoint, checkpoints(self.path)))[:-keep]:
+                        remove_checkpoint(old)
 
     def set_aside(self, damaged: list[Path]) -> None:
         """Rename this run's damaged checkpoints, whose steps it will run and save again."""
@@ -78,8 +76,8 @@ class RunFolder:
 
     def _remove_unfinished_saves(self) -> None:
         with writing(self.path):
-            for path in filter(checkpoint_folder.is_unfinished, _step_folders(self.path)):
-                checkpoint_folder.remove(path)
+            for path in filter(is_unfinished, _step_folders(self.path)):
+                remove_checkpoint(path)
 
     def _inspect(self) -> None:
         with self._world.together():
@@ -117,17 +115,16 @@ class RunFolder:
     def _refuse_foreign_files(self, resuming: bool) -> None:
         """An earlier run's config.yaml tells which of the names that this run will write are a run's."""
         config, earlier = self._config, _earlier_config(self.path)
-        had_lora = earlier.get("lora") or {}
+        earlier_lora = earlier.get("lora") or {}
+        has_merged = earlier_lora.get("merge") and (self.path / "model").exists()
+        has_saved_a_base = earlier_lora and earlier["model"]["name"] is None
+
         unclaimed = []
         if not (earlier or resuming):
             unclaimed += ["config.yaml", "metrics.jsonl", "summary.json"]
-        if (
-            config.lora
-            and config.lora.merge
-            and not (had_lora.get("merge") and (self.path / "model").exists())
-        ):
+        if config.lora and config.lora.merge and not has_merged:
             unclaimed.append("merged")
-        if config.lora and config.model.name is None and not (had_lora and earlier["model"]["name"] is None):
+        if config.lora and config.model.name is None and not has_saved_a_base:
             unclaimed.append("base")
         for name in unclaimed:
             if (self.path / name).exists():
@@ -159,7 +156,7 @@ def _earlier_config(folder: Path) -> dict[str, Any]:
 
 def checkpoints(run: Path) -> list[Path]:
     """Oldest first, without the saves that did not finish."""
-    return [path for path in _step_folders(run) if not checkpoint_folder.is_unfinished(path)]
+    return [path for path in _step_folders(run) if not is_unfinished(path)]
 
 
 def _step_folders(run: Path) -> list[Path]:

@@ -12,7 +12,7 @@ from typing import IO, Any, Self
 
 from tqdm import tqdm
 
-from precisionwrap.ranks.group import Group
+from precisionwrap.tools import Group
 from recipes.config import Config
 from recipes.errors import RecipeError, is_failure, writing
 from recipes.output.folder import write_config
@@ -20,6 +20,8 @@ from recipes.output.tracker import Tracker
 
 
 class Log:
+    """Every rank calls it, and only rank 0's writes anything."""
+
     def __init__(self, folder: Path, config: Config, world: Group) -> None:
         self._folder, self._config, self._speaks = folder, config, world.rank == 0
         self._file: IO[str] | None = None
@@ -30,9 +32,8 @@ class Log:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
-        with suppress(
-            RecipeError
-        ):  # A disk that has ended the run fails again here, and would hide the cause.
+        # A disk that has ended the run fails again here, and would hide the cause.
+        with suppress(RecipeError):
             self.end_steps()
         if is_failure(error) and self._config.nproc > 1:
             # wandb may take a minute. First show the error, and tell the ranks that are waiting.

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from precisionwrap.checkpoint.folder import write_durably
+from precisionwrap.tools import write_durably
 from recipes.errors import RecipeError, writing
 
 

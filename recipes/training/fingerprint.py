@@ -12,9 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.numerics.noise import chunks
-from precisionwrap.runtime.runtime import runtime_of
-from precisionwrap.shards.shard import Shard
+from precisionwrap.tools import Shard, shards_of
 
 # An element's key is its chunk's key times the key of its place in the chunk. This also bounds the temporaries.
 CHUNK = 2**21
@@ -43,10 +41,10 @@ class _Piece:
 
 
 class Fingerprint:
-    def __init__(self, model: nn.Module) -> None:
-        runtime = runtime_of(model)
-        device = runtime.device
-        self._pieces = list(_pieces(runtime.shards()))
+    """Computes this rank's part of the fingerprint of a wrapped model's weights, as they are at each call."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._pieces = list(_pieces(shards_of(model)))
         self._piece_keys = torch.tensor([p.key for p in self._pieces], dtype=torch.int64, device=device)
         places = min(CHUNK, max((piece.stop for piece in self._pieces), default=0))
         # numpy promises that RandomState gives the same numbers in every release.
@@ -70,8 +68,12 @@ def combine(parts: Iterable[int]) -> str:
 
 def _pieces(shards: list[Shard]) -> Iterator[_Piece]:
     for shard in shards:
-        if shard.plan.trainable and shard.owner:
-            for start, stop in chunks(shard.start, shard.stop, CHUNK):
-                yield _Piece(shard, False, start, stop)
-                if shard.hidden is not None:
-                    yield _Piece(shard, True, start, stop)
+        if not (shard.plan.trainable and shard.owner):
+            continue
+        start = shard.start
+        while start < shard.stop:
+            stop = min(shard.stop, (start // CHUNK + 1) * CHUNK)
+            yield _Piece(shard, False, start, stop)
+            if shard.hidden is not None:
+                yield _Piece(shard, True, start, stop)
+            start = stop

@@ -1,6 +1,5 @@
-"""The optimizer that a config names, and its learning rate at each step."""
+"""The optimizer that a config names."""
 
-import math
 import pkgutil
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 import precisionwrap as pw
-from precisionwrap.runtime.runtime import runtime_of
-from recipes.config import Config, OptimizerConfig
+from precisionwrap.tools import shards_of
+from recipes.config import OptimizerConfig
 from recipes.errors import RecipeError, explained
 
 Group = dict[str, Any]
@@ -20,7 +19,7 @@ Group = dict[str, Any]
 def build_optimizer(config: OptimizerConfig, model: nn.Module) -> Optimizer | list[Optimizer]:
     """For a wrapped model. With `rest` there are two: one for the hidden matrices, and one for the rest."""
     # FSDP1 shows each weight as a flat piece, so its true shape has to be looked up.
-    matrices = {shard.param for shard in runtime_of(model).shards() if len(shard.shape) == 2}
+    matrices = {shard.param for shard in shards_of(model) if len(shard.shape) == 2}
     groups = pw.param_groups(model, config.weight_decay)
     optimizers = _build_all(config, groups, matrices - _at_the_ends(model))
     return optimizers[0] if len(optimizers) == 1 else optimizers
@@ -77,25 +76,3 @@ def _build(config: OptimizerConfig, groups: list[Group]) -> Optimizer:
         if key != "rest"
     }
     return pkgutil.resolve_name(config.target)(groups, lr=config.lr, **options)
-
-
-def warmup_steps(config: Config, steps: int) -> int:
-    return int(config.warmup if config.warmup >= 1 else config.warmup * steps)
-
-
-def learning_rate(config: Config, step: int, steps: int) -> float:
-    """For `step` of `steps`, counted from 1. No step has a rate of zero, and there is no state to save."""
-    warmup = warmup_steps(config, steps)
-    if step <= warmup:
-        return config.optimizer.lr * step / warmup
-    done = (step - 1 - warmup) / (steps - warmup)
-    decay = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
-    return config.optimizer.lr * decay[config.schedule]
-
-
-def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
-    for group in optimizer.param_groups:
-        if isinstance(group["lr"], torch.Tensor):  # torchao's compiled step reads it in place
-            group["lr"].fill_(rate)
-        else:
-            group["lr"] = rate

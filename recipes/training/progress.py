@@ -16,10 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import precisionwrap as pw
-from precisionwrap.checkpoint.folder import DamagedCheckpoint
-from precisionwrap.checkpoint.save import save as save_with_files
-from precisionwrap.errors import warn
-from precisionwrap.runtime.runtime import runtime_of
+from precisionwrap.tools import DamagedCheckpoint, save_with_files, warn
 from recipes.config import with_defaults
 from recipes.errors import RecipeError
 from recipes.export.model import companion_files
@@ -58,7 +55,7 @@ def save(job: Job, model: nn.Module, optimizer: Optimizer, progress: Progress) -
     path = job.folder.checkpoint(progress.step)
     with job.world.together():
         files = companion_files(job, model) if job.world.rank == 0 else {}
-    save_with_files(path, runtime_of(model), optimizer, extra, job.config.lora is not None, files=files)
+    save_with_files(path, model, optimizer, extra, files, trainable_only=job.config.lora is not None)
     job.folder.prune()
 
 

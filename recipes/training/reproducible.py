@@ -8,8 +8,8 @@ import torch
 import torch.utils.deterministic
 from torch import Tensor, nn
 
-from precisionwrap.errors import some
 from precisionwrap.internals.modules import starred
+from precisionwrap.tools import some
 from recipes.errors import RecipeError, brief
 
 # cuBLAS and flash attention read these, and not torch's own switch.

@@ -88,7 +88,7 @@ def _peer(overrides: list[str], with_trl: bool) -> Result:
     import torch
     import transformers
 
-    from recipes.training.loop import peak_memory
+    from recipes.training.report import peak_memory
 
     config, steps = _job_data(overrides)
     ends = []

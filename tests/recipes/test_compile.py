@@ -90,10 +90,13 @@ def compiled_on_ranks(folder, arguments):
         return run(folder, arguments)
 
 
-@pytest.mark.parametrize("activations", ["selective", "recompute"])
-def test_sharded_blocks_with_dropout(ranks, tmp_path, base, activations):
-    arguments = (
-        f"{base} {ONE_STEP} compile=true +model.config.attention_dropout=0.1 activations={activations}"
+def test_sharded_blocks_recompute_with_the_dropout_of_their_forward(ranks, tmp_path, base):
+    """The reference recomputes nothing. It is compiled too, since eager dropout draws other numbers."""
+    arguments = f"{base} {ONE_STEP} policy=fp32 compile=true +model.config.attention_dropout=0.5"
+    kept, selective, recomputed = (
+        ranks(2)(compiled_on_ranks, tmp_path / activations, f"{arguments} activations={activations}")[0]
+        for activations in ("keep", "selective", "recompute")
     )
-    done, _ = ranks(2)(compiled_on_ranks, tmp_path, arguments)
-    assert done.error is None and done.column("grad_norm")[0] > 0
+    for key in ("loss", "grad_norm"):
+        assert selective.column(key) == pytest.approx(kept.column(key), rel=1e-5)
+        assert recomputed.column(key) == pytest.approx(kept.column(key), rel=1e-5)

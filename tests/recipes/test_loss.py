@@ -15,7 +15,8 @@ from recipes.data.batches import Collator
 from recipes.data.tokens import Tokens
 from recipes.errors import RecipeError
 from recipes.loss import cross_entropy
-from recipes.loss.chunked import ChunkedLoss, require_isolation
+from recipes.loss.chunked import ChunkedLoss
+from recipes.loss.probes import require_isolation
 from tests.helpers import distance
 
 VOCABULARY = 1000

@@ -66,7 +66,9 @@ def fingerprints(backend):
     first = runtime_of(model).shards()[0]
 
     def note():
-        found.append(fingerprint.combine(gathered(fingerprint.Fingerprint(model).part().item())))
+        found.append(
+            fingerprint.combine(gathered(fingerprint.Fingerprint(model, first.local.device).part().item()))
+        )
 
     with mock.patch.object(fingerprint, "CHUNK", 8):
         note()

@@ -1,0 +1,79 @@
+"""What a recipe of your own needs beyond the package's main names. docs/api.md has a table of them.
+
+The recipes that come with the package are built on these and on `precisionwrap` itself.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from precisionwrap.checkpoint.export_folder import move_into_place
+from precisionwrap.checkpoint.folder import DamagedCheckpoint, is_checkpoint, is_unfinished, write_durably
+from precisionwrap.checkpoint.folder import remove as remove_checkpoint
+from precisionwrap.checkpoint.save import save
+from precisionwrap.describe import preview
+from precisionwrap.errors import closest, some, warn
+from precisionwrap.model_libraries.transformers_files import save_generation_config
+from precisionwrap.numerics.products import operand_dtype, unrounded_product
+from precisionwrap.optim.lost import LostUpdates
+from precisionwrap.plan.plan import Plan
+from precisionwrap.policy import as_plain
+from precisionwrap.policy.sources import CONF, load_backend
+from precisionwrap.ranks.group import Group
+from precisionwrap.ranks.startup import connect
+from precisionwrap.runtime.runtime import runtime_of
+from precisionwrap.shards.files import find_stored
+from precisionwrap.shards.shard import Shard
+
+__all__ = [
+    "CONF",
+    "DamagedCheckpoint",
+    "Group",
+    "LostUpdates",
+    "Shard",
+    "as_plain",
+    "closest",
+    "connect",
+    "find_stored",
+    "is_checkpoint",
+    "is_unfinished",
+    "load_backend",
+    "move_into_place",
+    "operand_dtype",
+    "plan_of",
+    "preview",
+    "remove_checkpoint",
+    "save_generation_config",
+    "save_with_files",
+    "shards_of",
+    "some",
+    "unrounded_product",
+    "warn",
+    "write_durably",
+]
+
+
+def shards_of(model: nn.Module) -> list[Shard]:
+    """This rank's part of each of a wrapped model's parameters."""
+    return runtime_of(model).shards()
+
+
+def plan_of(model: nn.Module) -> Plan:
+    """What the policy decided for each of a wrapped model's modules and tensors."""
+    return runtime_of(model).plan
+
+
+def save_with_files(
+    path: Path,
+    model: nn.Module,
+    optimizer: Optimizer,
+    extra: Any,
+    files: Mapping[str, bytes],
+    *,
+    trainable_only: bool = False,
+) -> None:
+    """`save_checkpoint`, with files of rank 0's, such as a tokenizer's, that its export will hold."""
+    save(path, runtime_of(model), optimizer, extra, trainable_only, files=files)
