@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection, Iterable, Sequence
+from typing import overload
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,11 @@ from precisionwrap.clipping.norm import joint_norm, measure
 from precisionwrap.gradients.state import Measurement
 from precisionwrap.internals import torch_private
 from precisionwrap.policy import fields
+from precisionwrap.runtime.model_set import ModelSet
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.shard import Shard
 
-EPSILON = 1e-6  # as in torch's clip_grad_norm_
+_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _WAY_OUT = "Leave it out: clip.max_growth bounds each tensor instead, and optimizer.last_step has the norm."
 
 
@@ -44,73 +46,73 @@ def why_auto_adds_no_clip(runtimes: Iterable[Runtime], optimizers: Collection[Op
     return None
 
 
-def limit_of_step(runtimes: Sequence[Runtime], optimizers: Collection[Optimizer]) -> float:
+def limit_of_step(models: ModelSet, optimizers: Collection[Optimizer]) -> float:
     """The norm to which the wrapped `step()` clips the gradients that the loop has not clipped."""
-    clip = runtimes[0].policy.clip
-    return math.inf if clip.max_norm == "auto" and why_auto_adds_no_clip(runtimes, optimizers) else clip.limit
+    clip = models.policy.clip
+    return math.inf if clip.max_norm == "auto" and why_auto_adds_no_clip(models, optimizers) else clip.limit
+
+
+@overload
+def clip_factor(max_norm: float, norm: float) -> float: ...
+@overload
+def clip_factor(max_norm: float, norm: Tensor) -> Tensor: ...
+def clip_factor(max_norm: float, norm: float | Tensor) -> float | Tensor:
+    """What brings a norm down to `max_norm`. It is 1 for a NaN, which is left for the step to find."""
+    factor = max_norm / (norm + _EPSILON)
+    return factor.clamp(max=1).nan_to_num(1) if isinstance(factor, Tensor) else min(1.0, factor)
 
 
 @torch.no_grad()
 def clip_by_norm(
-    runtimes: Sequence[Runtime], shards: list[Shard], max_norm: float, norm_type: float
+    runtimes: Iterable[Runtime], shards: list[Shard], max_norm: float, norm_type: float
 ) -> Tensor:
     """Unscale and clip some gradients of these models, by their joint norm, which is returned."""
-    measured = measure_for_clip(runtimes, shards, norm_type, clips=max_norm < math.inf)
-    shrink(runtimes, shards, measured, max_norm, measured.norm)
+    models = ModelSet(runtimes)
+    measured = measure_for_clip(models, shards, norm_type, clips=max_norm < math.inf)
+    shrink(models, shards, measured, max_norm, measured.norm)
     return measured.norm.to(torch.float32, copy=True)
 
 
 @torch.no_grad()
-def clip_by_value(runtimes: Sequence[Runtime], shards: list[Shard], limit: float) -> None:
+def clip_by_value(runtimes: Iterable[Runtime], shards: list[Shard], limit: float) -> None:
     """Unscale and clamp. The gradients are measured first, since clamping would hide an overflow from the step."""
-    measured = measure_for_clip(runtimes, shards, runtimes[0].policy.clip.norm_type, clips=True)
-    shrink(runtimes, shards, measured, math.inf, measured.norm)
+    models = ModelSet(runtimes)
+    measured = measure_for_clip(models, shards, models.policy.clip.norm_type, clips=True)
+    shrink(models, shards, measured, math.inf, measured.norm)
     for shard in shards:
         if (grad := shard.grad) is not None:
             grad.clamp_(-limit, limit)
-    _mark_clipped(runtimes, shards, measured)
+    models.mark_clipped(shards, measured)
 
 
-def measure_for_clip(
-    runtimes: Sequence[Runtime], shards: list[Shard], norm_type: float, *, clips: bool
-) -> Measurement:
+def measure_for_clip(models: ModelSet, shards: list[Shard], norm_type: float, *, clips: bool) -> Measurement:
     """Make the gradients ready, and take their norm. Unless it `clips`, one rank of `ddp` may do so alone."""
-    for runtime in runtimes:
+    used_up_norms = []  # the gradients that update_in_backward has freed still count
+    for runtime in models:
+        early = runtime.gradients.early
         if clips or norm_type != runtime.policy.clip.norm_type:
-            runtime.gradients.early.refuse("Clipping", shards, _WAY_OUT)
+            early.refuse("Clipping", shards, _WAY_OUT)
         runtime.finalize()
-    alone = not clips and not any(runtime.backend.is_sharded for runtime in runtimes)
-    measured = measure(runtimes, set(shards), norm_type, alone=alone)
-    # The gradients that update_in_backward has freed still count.
-    norms = [measured.norm]
-    for runtime in runtimes:
-        used_up = runtime.gradients.early.used_up
-        norms += [used_up[shard] for shard in shards if shard in used_up]
-    if len(norms) == 1:
+        used_up_norms += [early.used_up[shard] for shard in shards if shard in early.used_up]
+    measured = measure(models, set(shards), norm_type, alone=not clips and not models.is_sharded)
+    if not used_up_norms:
         return measured
-    return dataclasses.replace(measured, norm=joint_norm(torch.stack(norms), norm_type))
+    return dataclasses.replace(
+        measured, norm=joint_norm(torch.stack([measured.norm, *used_up_norms]), norm_type)
+    )
 
 
 def shrink(
-    runtimes: Sequence[Runtime], shards: list[Shard], measured: Measurement, max_norm: float, norm: Tensor
+    models: ModelSet, shards: list[Shard], measured: Measurement, max_norm: float, norm: Tensor
 ) -> None:
     """Unscale the gradients that were just measured, and shrink them as far as `norm` exceeds `max_norm`."""
-    grads = [grad for shard in shards if (grad := shard.grad) is not None]
-    if grads and (max_norm < math.inf or measured.loss_scale != 1):
-        # A non-finite gradient is left for the step to find.
-        factor = (max_norm / (norm + EPSILON)).clamp(max=1).nan_to_num(1)
-        multiply_(grads, (factor / measured.loss_scale).float())
-    for runtime in runtimes:
-        runtime.gradients.mark_unscaled(shards)
-    if max_norm < math.inf:
-        _mark_clipped(runtimes, shards, measured)
-
-
-def _mark_clipped(runtimes: Sequence[Runtime], shards: list[Shard], measured: Measurement) -> None:
-    chosen = set(shards)
-    for runtime in runtimes:
-        if own := [shard for shard in runtime.gradients.trainable if shard in chosen]:
-            runtime.gradients.mark_clipped(own, measured)
+    clips = max_norm < math.inf
+    if clips or measured.loss_scale != 1:
+        grads = [grad for shard in shards if (grad := shard.grad) is not None]
+        multiply_(grads, (clip_factor(max_norm, norm) / measured.loss_scale).float())
+    models.mark_unscaled(shards)
+    if clips:
+        models.mark_clipped(shards, measured)
 
 
 def multiply_(grads: Sequence[Tensor], factor: Tensor) -> None:

@@ -1,10 +1,16 @@
-"""The norm of the whole gradient, or of each tensor's, with no read from the device."""
+"""The norm of the whole gradient, or of each tensor's, with no read from the device.
+
+Each rank takes the norms of its own ranges in fp64, in which no finite gradient overflows, and how a tensor is
+sharded no longer shows in an fp32 result. Ranks then exchange one joint norm each or, if the policy needs them,
+one for each tensor.
+"""
 
 import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
@@ -16,12 +22,13 @@ from precisionwrap.internals import torch_private
 from precisionwrap.policy import Policy
 from precisionwrap.ranks.devices import upload
 from precisionwrap.ranks.group import Group
-from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.runtime.model_set import ModelSet
 from precisionwrap.shards.shard import Shard
 
 _CPU_CHUNK = 1 << 17  # an fp64 copy of this many elements stays in the cache
 _CHUNK = 1 << 22
 _EXPONENT = 0x7FF << 52  # of an fp64 number
+_FITS_FP32 = 1e38
 
 
 class EachNorm(NamedTuple):
@@ -31,34 +38,30 @@ class EachNorm(NamedTuple):
 
 
 def measure(
-    runtimes: Sequence[Runtime], held: Collection[Shard], norm_type: float, *, alone: bool = False
+    models: ModelSet, held: Collection[Shard], norm_type: float, *, alone: bool = False
 ) -> Measurement:
     """Measure the `held` gradients of these models. Collective, unless a rank that holds them whole is `alone`."""
-    world = _world(runtimes, alone)
-    shards = [shard for runtime in runtimes for shard in runtime.shards()]
-    scale = _bring_to_one_scale(runtimes, held)
-    if any(_needs_each_norm(runtime.policy) for runtime in runtimes):
-        shards = [shard for shard in shards if shard in held]
-        each, call_mismatch, _ = measure_each(runtimes, shards, norm_type, alone=alone)
-        padded = torch.cat([each, each.new_zeros(1)])  # the last stands for "all are finite"
+    everything = models.shards()
+    shards = [shard for shard in everything if shard in held]
+    scale = models.bring_to_one_scale(shards)
+    if any(_needs_each_norm(runtime.policy) for runtime in models):
+        each, call_mismatch, _ = measure_each(models, shards, norm_type, alone=alone)
+        padded = torch.cat([each, each.new_zeros(1)])
         norm = joint_norm(padded, norm_type) / scale
         return Measurement(norm, _first_non_finite(padded), call_mismatch, shards, scale, each / scale)
 
-    # In fp64 no finite gradient overflows, and how it is sharded no longer shows in the fp32 result.
-    zero = torch.zeros((), dtype=_widest(world.device), device=world.device)
-    grads = [shard.shaped_grad if shard in held else None for shard in shards]
-    in_order = _norm_of_each([*grads, None], norm_type, zero)  # the last stands for "all are finite"
-
-    # Only a range's owner counts it. Another rank's copy adds zero, unless it is not finite: then it adds NaN.
-    owned = upload([*(alone or shard.owner for shard in shards), False], torch.bool, world.device)
-    local_norm = joint_norm(in_order * owned, norm_type)
-    mine = torch.stack([local_norm, _first_non_finite(in_order), zero + _call_hash(runtimes)])
-    local_norms, firsts, call_hashes = world.stack(mine).unbind(dim=1)
+    ranks = _ranks(models, alone)
+    grads = [shard.shaped_grad if shard in held else None for shard in everything]
+    padded = _local_norms([*grads, None], norm_type, ranks.device)
+    owned = _only_owned(padded, [*(alone or shard.owner for shard in everything), False])
+    call_hash = padded.new_full((), models.take_call_hash())
+    mine = torch.stack([joint_norm(owned, norm_type), _first_non_finite(padded), call_hash])
+    local_norms, firsts, call_hashes = ranks.stack(mine).unbind(dim=1)
     return Measurement(
         norm=joint_norm(local_norms, norm_type) / scale,
         first_non_finite=firsts.min(),
         call_mismatch=call_hashes.max() - call_hashes.min(),
-        shards=shards,
+        shards=everything,
         loss_scale=scale,
     )
 
@@ -68,7 +71,7 @@ def _needs_each_norm(policy: Policy) -> bool:
 
 
 def measure_each(
-    runtimes: Sequence[Runtime],
+    models: ModelSet,
     shards: Sequence[Shard],
     norm_type: float,
     flags: Sequence[bool] = (),
@@ -76,22 +79,25 @@ def measure_each(
     alone: bool = False,
 ) -> EachNorm:
     """One collective, or two under `reproducible`. A tensor's norm does not depend on which others are measured."""
-    world = _world(runtimes, alone)
-    zero = torch.zeros((), dtype=_widest(world.device), device=world.device)
-    grads = [shard.shaped_grad for shard in shards]
-    owned = upload([alone or shard.owner for shard in shards], torch.bool, world.device)
-    mine = _norm_of_each(grads, norm_type, zero) * owned
-    rows = world.stack(torch.cat([mine, upload([_call_hash(runtimes), *flags], zero.dtype, world.device)]))
+    ranks = _ranks(models, alone)
+    grads, owned = [shard.shaped_grad for shard in shards], [alone or shard.owner for shard in shards]
+    mine = _only_owned(_local_norms(grads, norm_type, ranks.device), owned)
+    rows = ranks.stack(torch.cat([mine, upload([models.take_call_hash(), *flags], mine.dtype, ranks.device)]))
     local_norms, call_hashes, flag_rows = rows.split([len(shards), 1, len(flags)], dim=1)
     each = _norm_of_columns(local_norms, norm_type)
 
-    if runtimes[0].policy.reproducible and norm_type != math.inf:  # a largest element is exact as it is
-        require_exact_norm(norm_type, world.device)
-        sums = _exact_sums_of_squares(grads, rough=each.square()) * owned
-        each = world.stack(sums).sum(dim=0).sqrt().where(each.isfinite(), each)
-    # fp64's last bits depend on the sharding.
-    each = each.where(each > 1e38, each.float())
+    if models.policy.reproducible and norm_type != math.inf:  # a largest element is exact as it is
+        require_exact_norm(norm_type, ranks.device)
+        sums = _only_owned(_exact_sums_of_squares(grads, rough=each.square()), owned)
+        each = ranks.stack(sums).sum(dim=0).sqrt().where(each.isfinite(), each)
+    # fp64's last bits depend on the sharding, so they are rounded away. A norm that would overflow keeps them.
+    each = each.where(each > _FITS_FP32, each.float())
     return EachNorm(each, call_hashes.max() - call_hashes.min(), flag_rows.any(dim=0))
+
+
+def _only_owned(norms: Tensor, owned: Sequence[bool]) -> Tensor:
+    """Only a range's owner counts it. Another rank's copy adds zero, unless it is not finite: then it adds NaN."""
+    return norms * upload(owned, torch.bool, norms.device)
 
 
 def require_exact_norm(norm_type: float, device: torch.device) -> None:
@@ -106,6 +112,7 @@ def require_exact_norm(norm_type: float, device: torch.device) -> None:
 
 def _exact_sums_of_squares(grads: Sequence[Tensor | None], rough: Tensor) -> Tensor:
     """Local sums, whose total over ranks is the same however a tensor is cut. `rough` is near that total."""
+    # Clearing the mantissa leaves the power of two below `rough`, and twice that lies above.
     ceilings = (rough.view(torch.int64) & _EXPONENT).view(torch.float64) * 2
     sums, left = fusion.sums_of_squares(grads, rough.device, ceilings)
     for i in left:
@@ -116,53 +123,40 @@ def _exact_sums_of_squares(grads: Sequence[Tensor | None], rough: Tensor) -> Ten
 
 
 def _norm_of_columns(rows: Tensor, norm_type: float) -> Tensor:
+    """`joint_norm` of each column, in an order of additions that depends on the number of rows alone."""
     largest = rows.amax(dim=0)
     if len(rows) == 1 or norm_type == math.inf:
         return largest
     unit = largest.clamp(min=torch.finfo(rows.dtype).tiny)
     powers = (rows / unit) ** norm_type
-    while (half := len(powers) // 2) > 0:  # `sum` would choose its order by the number of columns
+    # Add the lower half of the rows to the upper, until one is left. `sum` would choose by the number of columns.
+    while (half := len(powers) // 2) > 0:
         powers = torch.cat([powers[:half] + powers[half : 2 * half], powers[2 * half :]])
     return powers[0] ** (1 / norm_type) * unit
 
 
-def _world(runtimes: Sequence[Runtime], alone: bool) -> Group:
-    if alone:
-        return Group(runtimes[0].device)
-    return max((runtime.ranks.gradient for runtime in runtimes), key=lambda world: world.size)
+def _ranks(models: ModelSet, alone: bool) -> Group:
+    return Group(models.device) if alone else models.gradient_ranks
 
 
-def _call_hash(runtimes: Sequence[Runtime]) -> int:
-    return sum(runtime.backend.take_call_hash() for runtime in runtimes)
-
-
-def _bring_to_one_scale(runtimes: Sequence[Runtime], held: Collection[Shard]) -> float:
-    own = {runtime.gradients: [s for s in runtime.shards() if s in held] for runtime in runtimes}
-    scale = next((gradients.scale_of(shards[0]) for gradients, shards in own.items() if shards), 1.0)
-    for gradients, shards in own.items():
-        gradients.rescale(shards, scale)
-    return scale
-
-
-def _norm_of_each(grads: Sequence[Tensor | None], norm_type: float, zero: Tensor) -> Tensor:
-    """A vector like `zero` of each gradient's norm. That of an absent or empty one is zero."""
-    if norm_type == 2 and zero.dtype == torch.float64:
-        sums, left = fusion.sums_of_squares(grads, zero.device)
+def _local_norms(grads: Sequence[Tensor | None], norm_type: float, device: torch.device) -> Tensor:
+    """Each gradient's norm, in the widest dtype that the device has. That of an absent or empty one is zero."""
+    dtype = _widest(device)
+    if norm_type == 2 and dtype == torch.float64:
+        sums, left = fusion.sums_of_squares(grads, device)
         norms = sums.sqrt()
     else:
-        norms, left = zero.new_zeros(len(grads)), list(range(len(grads)))
+        norms, left = torch.zeros(len(grads), dtype=dtype, device=device), list(range(len(grads)))
     flat = {i: grad.data.view(-1) for i in left if (grad := grads[i]) is not None and grad.numel()}
     for storage in dict.fromkeys(grad.dtype for grad in flat.values()):  # a foreach kernel takes one dtype
         alike = {i: grad for i, grad in flat.items() if grad.dtype == storage}
-        positions = upload(list(alike), torch.int64, zero.device)
-        norms.index_copy_(
-            0, positions, torch.stack(_eager_norms(list(alike.values()), norm_type, zero.dtype))
-        )
+        positions = upload(list(alike), torch.int64, device)
+        norms.index_copy_(0, positions, torch.stack(_eager_norms(list(alike.values()), norm_type, dtype)))
     return norms
 
 
 def _first_non_finite(norms: Tensor) -> Tensor:
-    """The index of the first norm that is not finite, or else the last index."""
+    """The index of the first norm that is not finite, or else the last, where callers append a zero."""
     indices = torch.arange(len(norms), dtype=norms.dtype, device=norms.device)
     return indices.masked_fill(norms.isfinite(), len(norms) - 1).min()
 
@@ -194,6 +188,12 @@ def joint_norm(values: Tensor, norm_type: float) -> Tensor:
     """A norm whose powers cannot overflow. NaN and inf still come through, as one or the other."""
     largest = values.abs().max().clamp(min=torch.finfo(values.dtype).tiny)
     return vector_norm(values / largest, norm_type) * largest
+
+
+def joint_norm_on_host(norms: Sequence[float], norm_type: float) -> float:
+    """For norms that have been read. The result is rounded as `measure_each` rounds its own."""
+    norm = norms[0] if len(norms) == 1 else numpy.linalg.norm(norms, norm_type)
+    return float(numpy.float32(norm) if norm < _FITS_FP32 else norm)
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from precisionwrap.errors import PolicyError
 from precisionwrap.internals import patching, torch_private
 from precisionwrap.policy import fields
 from precisionwrap.runtime import registry
+from precisionwrap.runtime.model_set import ModelSet
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 
@@ -59,10 +60,11 @@ def _clip_grad_norm(
         # An empty generator is passed on as it is, since torch warns of one.
         return original(others or parameters, max_norm, norm_type, error_if_nonfinite, foreach)
     max_norm, norm_type = float(max_norm), fields.positive("norm_type", float(norm_type))
-    measured = clip.measure_for_clip(runtimes, shards, norm_type, clips=max_norm < math.inf)
+    models = ModelSet(runtimes)
+    measured = clip.measure_for_clip(models, shards, norm_type, clips=max_norm < math.inf)
     other_grads = [param.grad for param in others if param.grad is not None]
     norm = _total(runtimes, measured.norm, other_grads, norm_type, error_if_nonfinite)
-    clip.shrink(runtimes, shards, measured, max_norm, norm)
+    clip.shrink(models, shards, measured, max_norm, norm)
     if other_grads:
         nn.utils.clip_grads_with_norm_(others, max_norm, norm.float(), foreach)
     return norm.to(torch.float32, copy=True)
@@ -89,8 +91,9 @@ def _clip_grads_with_norm(
     runtimes, shards, others = _sort(parameters, lambda shard: shard.param)
     if runtimes:
         _refuse_scaled(runtimes, [param.grad for param in others if param.grad is not None])
-        measured = clip.measure_for_clip(runtimes, shards, runtimes[0].policy.clip.norm_type, clips=True)
-        clip.shrink(runtimes, shards, measured, float(max_norm), total_norm.to(measured.norm))
+        models = ModelSet(runtimes)
+        measured = clip.measure_for_clip(models, shards, models.policy.clip.norm_type, clips=True)
+        clip.shrink(models, shards, measured, float(max_norm), total_norm.to(measured.norm))
     original(others, max_norm, total_norm, foreach)
 
 

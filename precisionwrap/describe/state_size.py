@@ -11,9 +11,10 @@ from precisionwrap.errors import warn
 from precisionwrap.internals import torch_private, versions
 from precisionwrap.internals.nested import tensors_in
 from precisionwrap.model_libraries import torchao
+from precisionwrap.optim.granularity import has_kernel
 from precisionwrap.optim.state import layout
 from precisionwrap.optim.state.layout import ParamGroup, State
-from precisionwrap.optim.step import choice, fused_rules
+from precisionwrap.optim.step import choice
 from precisionwrap.plan.plan import TensorPlan
 
 
@@ -24,7 +25,7 @@ def state_bytes(optimizer: Optimizer, plan: TensorPlan) -> int:
     its first group.
     """
     owner, group = _holder(optimizer, plan)
-    if fused_rules.find_rule(owner) is None:
+    if not has_kernel(owner):
         choice.refuse_int8(owner, [plan])
     weight = torch.nn.Parameter(torch.empty(plan.shape, dtype=torch.float32, device="meta"))
     if torchao.is_its_optimizer(owner):  # its step would start the compiler

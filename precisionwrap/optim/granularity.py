@@ -1,4 +1,4 @@
-"""What an optimizer's update of one element depends on. That decides how finely its step may be cut."""
+"""What is known of an optimizer's class: what its update depends on, and so how finely its step may be cut."""
 
 import inspect
 from enum import Enum, auto
@@ -16,6 +16,8 @@ _PER_TENSOR = (optim.Muon, optim.Adafactor)
 
 
 class Granularity(Enum):
+    """What the update of one element depends on."""
+
     ELEMENTWISE = auto()  # that element's weight, gradient and state
     PER_TENSOR = auto()  # those of its whole tensor
     UNKNOWN = auto()  # anything, so the optimizer is only ever stepped as it is, over all that it holds
@@ -28,6 +30,11 @@ def granularity_of(optimizer: Optimizer) -> Granularity:
         return Granularity.ELEMENTWISE
     known = any(steps_like(optimizer, base) for base in _PER_TENSOR) or transformers.is_adafactor(optimizer)
     return Granularity.PER_TENSOR if getattr(optimizer, "per_tensor", known) else Granularity.UNKNOWN
+
+
+def has_kernel(optimizer: Optimizer) -> bool:
+    """Whether one of the fused kernels does what its `step()` would."""
+    return steps_like(optimizer, optim.Adam) or steps_like(optimizer, optim.SGD)
 
 
 def steps_like(optimizer: Optimizer, base: type[Optimizer]) -> bool:

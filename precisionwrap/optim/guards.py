@@ -14,7 +14,6 @@ from precisionwrap.internals import torch_private
 from precisionwrap.internals.nested import tensors_in
 from precisionwrap.model_libraries import torchao
 from precisionwrap.optim import granularity
-from precisionwrap.optim.step import fused_rules
 from precisionwrap.policy import Policy
 from precisionwrap.runtime import registry
 from precisionwrap.runtime.runtime import Runtime
@@ -27,7 +26,14 @@ def params_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def why_wrapper_is_needed(policy: Policy) -> str | None:
-    return "loss_scale" if policy.loss_scale is not None else fused_rules.setting_of(policy)
+    return "loss_scale" if policy.loss_scale is not None else update_rule_setting(policy)
+
+
+def update_rule_setting(policy: Policy) -> str | None:
+    """The setting that gives a policy an update rule, as a message names it."""
+    if policy.update != "nearest":
+        return f"update: {policy.update}"
+    return None if policy.state_dtype is None else "state_dtype"
 
 
 def refuse_stale(param: Tensor) -> None:

@@ -1,12 +1,10 @@
 """The optimizer that `wrap_optimizer` returns: unscale, check, clip, update."""
 
-import math
 import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,22 +12,29 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precisionwrap.averages import stock_averages
-from precisionwrap.backends import Backend
+from precisionwrap.backends.base import Backend
 from precisionwrap.clipping.clip import limit_of_step
-from precisionwrap.errors import PolicyError, some, warn
+from precisionwrap.errors import PolicyError, warn
 from precisionwrap.gradients import request
-from precisionwrap.gradients.early_use import Updater, refuse_stale_graph
+from precisionwrap.gradients.early_use import Updater
 from precisionwrap.internals import torch_private
 from precisionwrap.model_libraries import torchao
 from precisionwrap.optim import guards, schedulers
-from precisionwrap.optim.in_backward.step import EarlyStep, require_pieces
-from precisionwrap.optim.parts import Part, find_parts
-from precisionwrap.optim.state import state_dicts
-from precisionwrap.optim.step.choice import Method
-from precisionwrap.optim.step.growth import Growth, multiply_by_gates
-from precisionwrap.optim.step.verdict import Verdict, combine, refuse_parted_ranks
-from precisionwrap.runtime.runtime import Runtime, count_update, runtime_of
+from precisionwrap.optim.granularity import Granularity, granularity_of
+from precisionwrap.optim.in_backward.step import EarlyStep, refuse_indivisible
+from precisionwrap.optim.state import joint, layout, state_dicts
+from precisionwrap.optim.step.driver import Outcome, Step
+from precisionwrap.optim.step.growth import Growth
+from precisionwrap.optim.step.roster import RosterKeeper
+from precisionwrap.optim.step.stepper import Stepper
+from precisionwrap.optim.step.stock import StockStepper
+from precisionwrap.optim.step.verdict import read_verdict, refuse_parted_ranks, whole_batch
+from precisionwrap.runtime.model_set import ModelSet
+from precisionwrap.runtime.runtime import runtime_of
 from precisionwrap.shards.shard import Shard
+
+# One optimizer makes one decision about each of these, so its models must agree on them.
+_SHARED_SETTINGS = ("clip", "loss_scale", "max_skipped_steps", "update_in_backward", "reproducible")
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,44 @@ def wrap_optimizer(
             )
     if not optimizers or not models:
         raise PolicyError("wrap_optimizer was given an empty list. Pass an optimizer and a wrapped model.")
-    return WrappedOptimizer(optimizers, list(dict.fromkeys(map(runtime_of, models))))
+    together = ModelSet(map(runtime_of, models))
+    _require_agreement(together)
+
+    keeper = RosterKeeper(optimizers, together)
+    steppers = keeper.current().steppers
+    for stepper in steppers:
+        guards.refuse_lost_decay(stepper.optimizer, stepper.models)
+        if together.policy.update_in_backward:
+            refuse_indivisible(stepper.optimizer)
+
+    for stepper in steppers:
+        _fit_state(stepper)
+    together.share_scaler()
+    for runtime in together:
+        runtime.optimizers.update(dict.fromkeys(optimizers, True))
+    if len(optimizers) > 1:
+        schedulers.watch_momentum_cycles()
+    return WrappedOptimizer(keeper)
+
+
+def _require_agreement(models: ModelSet) -> None:
+    for runtime in models:
+        for name in _SHARED_SETTINGS:
+            if getattr(runtime.policy, name) != getattr(models.policy, name):
+                raise PolicyError(
+                    f"The models' policies differ in {name}, but one optimizer makes one decision. "
+                    "Make them agree, or wrap an optimizer for each model."
+                )
+
+
+def _fit_state(stepper: Stepper) -> None:
+    """Make the state that an inner optimizer already has, and that it will make, suit the shards."""
+    inner = stepper.optimizer
+    was_wrapped = any(runtime.optimizers.get(inner) for runtime in stepper.models)
+    if not was_wrapped and granularity_of(inner) is not Granularity.UNKNOWN:
+        for shard in stepper.groups:
+            layout.adopt(inner, shard)
+    torchao.mend_moment_dtypes(inner)
 
 
 class WrappedOptimizer(Optimizer):
@@ -68,42 +110,23 @@ class WrappedOptimizer(Optimizer):
 
     follows_policy = True  # so the guard against unwrapped optimizers lets it step
 
-    def __init__(self, optimizers: list[Optimizer], runtimes: list[Runtime]) -> None:
-        self.optimizers, self._runtimes = optimizers, runtimes
-        self._policy = runtimes[0].policy
-        self._counts = {"steps": 0, "skipped_in_a_row": 0}
-        self._homes = {
-            id(shard.param): (runtime, shard) for runtime in runtimes for shard in runtime.shards()
-        }
+    def __init__(self, keeper: RosterKeeper) -> None:
+        self.optimizers, self._models, self._keeper = keeper.optimizers, keeper.models, keeper
+        self._policy = self._models.policy
+        self._steps = 0  # that were not skipped
+        self._skipped_in_a_row = 0
         limit = self._policy.clip.max_growth
-        self._growth = None if limit is None else Growth(limit, runtimes)
+        self._growth = None if limit is None else Growth(limit, self._models)
         self._early: EarlyStep | None = None
         self.last_step: StepReport | None = None
-        self.defaults = dict(ChainMap(*(inner.defaults for inner in optimizers)))
+        self.defaults = dict(ChainMap(*(inner.defaults for inner in self.optimizers)))
         torch_private.init_optimizer_hooks(self)
-        for runtime in runtimes:
-            for name in ("clip", "loss_scale", "max_skipped_steps", "update_in_backward", "reproducible"):
-                if getattr(runtime.policy, name) != getattr(self._policy, name):
-                    raise PolicyError(
-                        f"The models' policies differ in {name}, but one optimizer makes one decision. "
-                        "Make them agree, or wrap an optimizer for each model."
-                    )
-        parts = self._parts()
-        for part in parts:
-            guards.refuse_lost_decay(part.optimizer, part.runtimes)
-        if self._policy.update_in_backward:
-            require_pieces(parts)
-        for inner in optimizers:
-            torchao.mend_moment_dtypes(inner)
-        for runtime in runtimes:
-            runtime.scaler = runtimes[0].scaler
-            runtime.optimizers.update(dict.fromkeys(optimizers, True))
-        for inner in optimizers:
+        for inner in self.optimizers:
             vars(inner)[state_dicts.WRAPPER] = weakref.ref(self)
             if (loaded := vars(inner).pop(state_dicts.WRAPPER_STATE, None)) is not None:
                 self.load_own_state(loaded)
-        if len(optimizers) > 1:
-            schedulers.watch_momentum_cycles()
+
+    # What it holds
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -120,6 +143,18 @@ class WrappedOptimizer(Optimizer):
         """Adds to the last of the inner optimizers."""
         self.optimizers[-1].add_param_group(param_group)
 
+    def held_shards(self) -> list[Shard]:
+        """The trainable shards that the inner optimizers hold now, in the order of their groups."""
+        return list(self._keeper.current().held)
+
+    def steps_parameters_directly(self, inner: Optimizer) -> bool:
+        """Whether this one of `optimizers` sees the parameters as they are stored, which on FSDP are shards."""
+        return any(
+            s.optimizer is inner and isinstance(s, StockStepper) for s in self._keeper.current().steppers
+        )
+
+    # Backward
+
     def backward(self, loss: Tensor, average: bool = True, **kwargs: Any) -> None:
         """`loss.backward(**kwargs)`, under the policy's loss scale.
 
@@ -127,65 +162,38 @@ class WrappedOptimizer(Optimizer):
         summed over ranks.
         """
         if kwargs.get("inputs") is not None:
-            for runtime in self._runtimes:
+            for runtime in self._models:
                 guards.refuse_backward_to_shards(kwargs["inputs"], runtime)
         # A graph that is kept will need the weights again, so then `step()` updates them.
         keeps_graph = kwargs.get("retain_graph") or kwargs.get("create_graph")
         if keeps_graph or not self._policy.update_in_backward:
             with self.scaled_loss(loss, average) as scaled:
                 scaled.backward(**kwargs)
-            return
-        early = self._begin_early_step()
-        updaters = {r.backend: Updater(early.held, partial(early.update, r)) for r in self._runtimes}
-        try:
-            with self.scaled_loss(loss, average, updaters) as scaled:
+        else:
+            with (
+                self._begin_early_step().backward() as updaters,
+                self.scaled_loss(loss, average, updaters) as scaled,
+            ):
                 scaled.backward(**kwargs)
-            for runtime in self._runtimes:
-                runtime.gradients.early.use_the_rest()
-        except BaseException as error:
-            for runtime in self._runtimes:
-                runtime.gradients.early.interrupt()
-            refuse_stale_graph(error)
-            raise
-
-    def _begin_early_step(self) -> EarlyStep:
-        parts = self._parts()
-        for runtime in self._runtimes:
-            runtime.refuse_while_applied("optimizer.backward(), which updates weights under this policy,")
-            runtime.gradients.early.refuse(
-                "A second optimizer.backward()",
-                (shard for part in parts for shard in part.shards),
-                "Put `with no_sync(model):` around all but a step's last micro-batch.",
-            )
-        self._pending_early_step()
-        self._early = EarlyStep(self._runtimes, parts, self._growth)
-        return self._early
-
-    def _pending_early_step(self) -> EarlyStep | None:
-        """The step that backward has begun, if it has. One that a failed backward left is put away."""
-        if self._early is not None and not self._early.is_pending:
-            self._early.finish()
-            self._early = None
-        return self._early
 
     @contextmanager
     def scaled_loss(
         self, loss: Tensor, average: bool = True, updaters: Mapping[Backend, Updater] | None = None
     ) -> Iterator[Tensor]:
         """For a framework that calls backward itself: it does so inside this, on the tensor that this gives."""
-        for runtime in self._runtimes:
+        for runtime in self._models:
             runtime.gradients.check_averaging(average)
             runtime.gradients.count_together("a backward")
-        scale = self._runtimes[0].scaler.take()
+        scale = self._models.scaler.take()
         factor = scale if average else scale * self._ranks_averaged_over()
-        for runtime in self._runtimes:
+        for runtime in self._models:
             runtime.gradients.expect(scale)
         with request.making(request.Request(scale, average, updaters or {})):
             yield loss if factor == 1 else loss.float() * factor
 
     def _ranks_averaged_over(self) -> int:
         """What the backends divide by, and a sum must make up for."""
-        sizes = {1 if self._policy.reproducible else runtime.ranks.data.size for runtime in self._runtimes}
+        sizes = {1 if self._policy.reproducible else runtime.ranks.data.size for runtime in self._models}
         if len(sizes) > 1:
             raise PolicyError(
                 "average=False needs the optimizer's models to be spread over the same number of ranks. "
@@ -193,13 +201,25 @@ class WrappedOptimizer(Optimizer):
             )
         return sizes.pop()
 
-    def steps_parameters_directly(self, inner: Optimizer) -> bool:
-        """Whether this one of `optimizers` sees the parameters as they are stored, which on FSDP are shards."""
-        return any(part.optimizer is inner and part.method is Method.STOCK for part in self._parts())
+    def _begin_early_step(self) -> EarlyStep:
+        roster = self._keeper.current()
+        self._models.refuse_while_applied("optimizer.backward(), which updates weights under this policy,")
+        self._models.refuse_if_used_up(
+            "A second optimizer.backward()",
+            roster.held,
+            "Put `with no_sync(model):` around all but a step's last micro-batch.",
+        )
+        self._drop_abandoned_step()
+        self._early = EarlyStep(self._models, roster, self._growth)
+        return self._early
 
-    def held_shards(self) -> list[Shard]:
-        """The trainable shards that the inner optimizers hold now, in the order of their groups."""
-        return [shard for part in self._parts() for shard in part.shards]
+    def _drop_abandoned_step(self) -> None:
+        """Put away an early step that has updated nothing, or that a failed backward has left."""
+        if self._early is not None and not self._early.is_pending:
+            self._early.read_outcome()
+            self._early = None
+
+    # The step
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -211,153 +231,94 @@ class WrappedOptimizer(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        held = {id(param) for inner in self.optimizers for param in guards.params_of(inner)}
-        with ExitStack() as stack:
-            for runtime in self._runtimes:
-                stack.enter_context(
-                    runtime.gradients.clearing([s for s in runtime.shards() if id(s.param) in held])
-                )
+        with self._models.clearing(guards.params_of(self)):
             for inner in self.optimizers:
                 inner.zero_grad(set_to_none)
 
     def _step(self) -> None:
-        parts = self._parts()
+        models, roster = self._models, self._keeper.current()
         stock_averages.mend_diffusers()
-        for runtime in self._runtimes:
-            runtime.refuse_while_applied("optimizer.step()")
+        models.refuse_while_applied("optimizer.step()")
+        for runtime in models:
             guards.refuse_step_in_backward(runtime)
             guards.refuse_unscaled_backward(runtime)
-        for runtime in self._runtimes:
-            runtime.before_step()
+        models.before_step()
 
-        if early := self._pending_early_step():
-            self._finish_early_step(early, parts)
-        else:
-            self._take_whole_step(parts)
-
-    def _take_whole_step(self, parts: list[Part]) -> None:
-        shards = [shard for part in parts for shard in part.shards]
-        verdict = Verdict(self._runtimes, shards, limit_of_step(self._runtimes, self.optimizers))
-        skipped = not math.isfinite(verdict.norm)
-        self.last_step = StepReport(verdict.norm, skipped, self._runtimes[0].scaler.latest)
-        self._note_step(shards, skipped)
-        if skipped:
-            self._note_skip(verdict.culprit or "the model", "on every rank")
+        self._drop_abandoned_step()
+        if (early := self._early) is not None:
+            outcome, self._early = early.complete(), None
+            self._conclude(outcome, list(early.held), loss_scale=1.0)
             return
-        holders = {shard: part.optimizer for part in parts for shard in part.shards}
-        gates, norms = verdict.gates_and_norms(self._growth, holders)
-        factors = verdict.factors()
-        self._counts = {"steps": self._counts["steps"] + 1, "skipped_in_a_row": 0}
-        count = count_update(self._runtimes)
-        for runtime in self._runtimes:
-            runtime.note_step_of(holders)
-        for part in parts:
-            own = {shard: factors[shard] for shard in part.shards}
-            if gates and not part.steps_in_pieces:
-                multiply_by_gates(part.shards, gates)
-            part.step(own, count, gates if part.steps_in_pieces else None, norms)
+        verdict = read_verdict(models, roster)
+        self._conclude(verdict.outcome, list(roster.held), models.scaler.latest)
+        if not verdict.outcome.skipped:
+            batch = whole_batch(verdict, models, roster, limit_of_step(models, self.optimizers), self._growth)
+            Step(models, roster).update(batch, is_whole=True)
 
-    def _finish_early_step(self, early: EarlyStep, parts: list[Part]) -> None:
-        with ExitStack() as hooks:
-            for part in parts:
-                hooks.enter_context(part.stepping())
-            early.update_the_rest()
-            outcome, self._early = early.finish(), None
-
-        shards = list(early.held)
-        skipped = outcome.skipped
-        self.last_step = StepReport(combine(outcome.norms, self._policy.clip.norm_type), skipped, 1.0)
-        self._note_step(shards, skipped)
-        refuse_parted_ranks(outcome.ranks_parted, self._runtimes)
-        if outcome.not_finite:
-            extent = "on every rank" if skipped else "for those tensors alone, on every rank"
-            self._note_skip(some(shard.name for shard in outcome.not_finite), extent)
-        else:
-            self._counts["skipped_in_a_row"] = 0
-        if not skipped:
-            self._counts["steps"] += 1
-
-    def _note_step(self, shards: list[Shard], skipped: bool) -> None:
-        for runtime in self._runtimes:
-            runtime.gradients.mark_stepped(shards)
+    def _conclude(self, outcome: Outcome, shards: list[Shard], loss_scale: float) -> None:
+        """Report a step and count it. An ordinary step does so before its update, which frees the gradients' sums."""
+        self.last_step = StepReport(outcome.norm, outcome.skipped, loss_scale)
+        self._models.mark_stepped(shards)
         for inner in self.optimizers:
             torch_private.mark_stepped(inner)
-        self._runtimes[0].scaler.update(skipped)
+        self._models.scaler.update(outcome.skipped)
+        if outcome.ranks_parted:
+            refuse_parted_ranks(self._models)
+        if outcome.not_finite:
+            self._count_skip(outcome)
+        else:
+            self._skipped_in_a_row = 0
+        if not outcome.skipped:
+            self._steps += 1
 
-    def _note_skip(self, culprit: str, extent: str) -> None:
-        self._counts["skipped_in_a_row"] += 1
-        count = self._counts["skipped_in_a_row"]
-        cause = f"the gradient of {culprit} is not finite"
+    def _count_skip(self, outcome: Outcome) -> None:
+        self._skipped_in_a_row += 1
+        count, cause = self._skipped_in_a_row, f"the gradient of {outcome.not_finite} is not finite"
         if count > self._policy.max_skipped_steps:
             raise PolicyError(
                 f"{count} steps in a row were skipped, and max_skipped_steps is {count - 1}: {cause}. "
                 "`python -m precisionwrap doctor` finds the first module that overflows."
             )
         if self._policy.loss_scale is None:
-            warn(f"Step {self._counts['steps'] + 1} was skipped {extent}: {cause}.")
+            extent = "on every rank" if outcome.skipped else "for those tensors alone, on every rank"
+            warn(f"Step {self._steps + 1} was skipped {extent}: {cause}.")
 
-    def _parts(self) -> list[Part]:
-        return find_parts(self.optimizers, self._homes, self._runtimes[0])
+    # Saving and loading
 
     def own_state(self) -> dict[str, Any]:
         """What the inner optimizers' state lacks, in plain values: counts, the loss scale and running norms."""
-        for runtime in self._runtimes:
-            runtime.gradients.early.refuse("Saving the optimizer", self.held_shards(), "Save after step().")
-        self._pending_early_step()
+        self._models.refuse_if_used_up("Saving the optimizer", self.held_shards(), "Save after step().")
+        self._drop_abandoned_step()
         growth = {} if self._growth is None else {"running_norms": self._growth.state_dict()}
         return {
-            **self._counts,
-            "updates": max(runtime.updates for runtime in self._runtimes),
-            "loop_clips": any(runtime.gradients.loop_clips for runtime in self._runtimes),
-            "loss_scale": self._runtimes[0].scaler.state_dict(),
+            "steps": self._steps,
+            "skipped_in_a_row": self._skipped_in_a_row,
+            "updates": max(runtime.updates for runtime in self._models),
+            "loop_clips": any(runtime.gradients.loop_clips for runtime in self._models),
+            "loss_scale": self._models.scaler.state_dict(),
             **growth,
         }
 
     def load_own_state(self, state: dict[str, Any]) -> None:
         """The reverse of `own_state`."""
-        self._counts = {name: state[name] for name in self._counts}
+        self._steps, self._skipped_in_a_row = state["steps"], state["skipped_in_a_row"]
         updates = state.get("updates", state["steps"])
-        for runtime in self._runtimes:
+        for runtime in self._models:
             # The state of an optimizer that never stepped is loaded to start afresh, not to go back in time.
             runtime.updates = updates if state["steps"] else max(updates, runtime.updates)
             runtime.gradients.loop_clips |= state.get("loop_clips", False)
-        self._runtimes[0].scaler.load_state_dict(state["loss_scale"])
+        self._models.scaler.load_state_dict(state["loss_scale"])
         if self._growth is not None:
             self._growth.load_state_dict(state.get("running_norms", []))
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, which says what it covers. `save_checkpoint` writes one that loads anywhere."""
-        saved = [inner.state_dict() for inner in self.optimizers]
-        return saved[0] if len(saved) == 1 else state_dicts.joined(saved)
+        return joint.join([inner.state_dict() for inner in self.optimizers])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this rank's own state, or a whole one. The model's weights may be loaded before or after."""
-        if state_dicts.RECORD in state_dict:
-            self._load_format_2(state_dict)
-        elif len(self.optimizers) == 1:
-            self.optimizers[0].load_state_dict(state_dict)
-        else:
-            for inner, own in zip(
-                self.optimizers, state_dicts.parted(state_dict, self.optimizers), strict=True
-            ):
-                inner.load_state_dict(own)
-
-    def _load_format_2(self, state_dict: dict[str, Any]) -> None:
-        """It is the first optimizer's state, with all the rest under one more key."""
-        first = dict(state_dict)
-        ours = first.pop(state_dicts.RECORD)
-        saved = [first, *ours["others"]]
-        if len(saved) != len(self.optimizers):
-            raise PolicyError(
-                f"The state is of {len(saved)} optimizers, but this one wraps {len(self.optimizers)}."
-            )
-        for inner, own in zip(self.optimizers, saved, strict=True):
-            inner.load_state_dict(state_dicts.as_format_2(own))
-        self.load_own_state(ours)
-        for index, (runtime, shard) in enumerate(self._homes.values()):
-            if shard.hidden is not None and index in ours["hidden"]:
-                bits = ours["hidden"][index]
-                is_whole = len(bits) == shard.plan.numel
-                runtime.offer_hidden_bits(
-                    shard, bits[shard.start : shard.stop] if is_whole else bits, check=None
-                )
+        for inner, own in zip(self.optimizers, joint.split(state_dict, self.optimizers), strict=True):
+            inner.load_state_dict(own)
+        if (format_2 := state_dict.get(state_dicts.RECORD)) is not None:
+            self.load_own_state(format_2)
+            joint.offer_format_2_hidden_bits(format_2["hidden"], self._models)

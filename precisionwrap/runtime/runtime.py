@@ -1,6 +1,6 @@
 """The life of a wrapped model: what happens around each call."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -189,14 +189,6 @@ class Runtime:
                 f"requires_grad has changed since wrap_model, on {some(changed)}. Storage and reduction "
                 "depend on it, so freeze and unfreeze before wrapping, or freeze the whole model."
             )
-
-
-def count_update(runtimes: Sequence[Runtime]) -> int:
-    """A number for an update of these models that none of them has had, whichever optimizers made the others."""
-    count = 1 + max(runtime.updates for runtime in runtimes)
-    for runtime in runtimes:
-        runtime.updates, runtime.reloads = count, 0
-    return count
 
 
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import precisionwrap as pw
 from precisionwrap.describe.state_size import state_bytes
 from precisionwrap.optim.step import chunked, whole_tensor
+from precisionwrap.optim.step.stepper import Batch
 from precisionwrap.runtime.runtime import runtime_of
 from precisionwrap.shards.values import full_precision
 from tests.helpers import (
@@ -299,13 +300,14 @@ def test_shards_may_be_updated_apart_and_behind_gates(backend):
         for count in (1, 2, 3):
             give_gradients(together[0], count)
             give_gradients(apart[0], count)
-            (whole,), (pieces,) = together[1]._parts(), apart[1]._parts()
+            (whole,), (pieces,) = (optimizer._keeper.current().steppers for _, optimizer in (together, apart))
             skipped = {1: "w0", 2: "w5", 3: "w0"}[count]
-            whole.step({shard: 0.25 for shard in whole.shards if shard.name != skipped}, count)
-            for shard in reversed(pieces.shards):
-                gate = torch.tensor(torch.nan if shard.name == skipped else 0.5, device=DEVICE)
-                pieces.update({shard: 0.5}, count, {shard: gate})
-            pieces.take_back([shard for shard in pieces.shards if shard.name == skipped])
+            with torch.no_grad():
+                whole.step(Batch({shard: 0.25 for shard in whole.groups if shard.name != skipped}), count)
+                for shard in reversed(pieces.groups):
+                    gates = torch.tensor([torch.nan if shard.name == skipped else 0.5], device=DEVICE)
+                    pieces.update(Batch({shard: 0.5}, gates), count)
+            pieces.take_back([shard for shard in pieces.groups if shard.name == skipped])
             assert_identical(snapshot(*apart), snapshot(*together))
 
 

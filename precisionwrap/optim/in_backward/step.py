@@ -1,95 +1,100 @@
 """`update_in_backward`: the optimizer's side of a step that is taken a few tensors at a time."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from precisionwrap.clipping.norm import measure_each
-from precisionwrap.errors import PolicyError
+from precisionwrap.backends.base import Backend
+from precisionwrap.clipping.norm import joint_norm_on_host, measure_each
+from precisionwrap.errors import PolicyError, some
+from precisionwrap.gradients.early_use import Updater, refuse_stale_graph
 from precisionwrap.gradients.usage import active_anywhere
 from precisionwrap.internals import torch_private
-from precisionwrap.optim.parts import Part
+from precisionwrap.optim.granularity import Granularity, granularity_of
+from precisionwrap.optim.step.driver import Outcome, Step
 from precisionwrap.optim.step.growth import Growth
-from precisionwrap.runtime.runtime import Runtime, count_update
+from precisionwrap.optim.step.roster import Roster
+from precisionwrap.optim.step.stepper import Batch
+from precisionwrap.runtime.model_set import ModelSet
+from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 
 
-class Outcome(NamedTuple):
-    norms: list[float]  # of each tensor's gradient, before it was bounded
-    not_finite: list[Shard]  # these have stayed as they were
-    skipped: bool  # whether that holds for all that had a gradient
-    ranks_parted: bool  # whether ranks called different units
-
-
-def require_pieces(parts: Sequence[Part]) -> None:
-    for part in parts:
-        if not part.steps_in_pieces:
-            raise PolicyError(
-                f"{type(part.optimizer).__name__} may need all gradients at once, but update_in_backward steps a "
-                "few tensors at a time. Turn that off, or set `optimizer.per_tensor = True` if each tensor's "
-                "update depends on that tensor alone."
-            )
+def refuse_indivisible(optimizer: torch.optim.Optimizer) -> None:
+    if granularity_of(optimizer) is Granularity.UNKNOWN:
+        raise PolicyError(
+            f"{type(optimizer).__name__} may need all gradients at once, but update_in_backward steps a "
+            "few tensors at a time. Turn that off, or set `optimizer.per_tensor = True` if each tensor's "
+            "update depends on that tensor alone."
+        )
 
 
 class EarlyStep:
-    """One step, from the start of its last backward until `finish`. Only `finish` reads from the device."""
+    """One step, from the start of its last backward until `step()`. Only `read_outcome` is a host sync.
 
-    def __init__(self, runtimes: Sequence[Runtime], parts: Sequence[Part], growth: Growth | None) -> None:
-        self._runtimes, self._parts, self._growth = runtimes, parts, growth
-        self._count: int | None = None  # taken at the first update, which only a step's last backward makes
-        self.held = {shard: part for part in parts for shard in part.shards}
+    Backward calls `update` for each unit that it has left for good. With no verdict on the whole gradient, each
+    tensor is judged by its own norm: a gate bounds it, or skips it if that norm is not finite.
+    """
+
+    def __init__(self, models: ModelSet, roster: Roster, growth: Growth | None) -> None:
+        self._models, self._roster, self._growth = models, roster, growth
+        self.held = roster.held
+        self._step = Step(models, roster)
         self._options = self._current_options()
         self._updated: list[Shard] = []
-        self._norms: list[Tensor] = []
-        self._call_mismatch: Tensor | None = None
+        self._norms: list[Tensor] = []  # of `_updated`, batch by batch
+        self._call_mismatch: Tensor | None = None  # summed over the batches
 
     @property
     def is_pending(self) -> bool:
         """False if it has updated nothing, or if `zero_grad()` has given it up after a failed backward."""
-        return any(not self.held.keys().isdisjoint(r.gradients.early.used_up) for r in self._runtimes)
+        return any(not self.held.keys().isdisjoint(r.gradients.early.used_up) for r in self._models)
+
+    @contextmanager
+    def backward(self) -> Iterator[dict[Backend, Updater]]:
+        """Around the optimizer's backward, which is to hand each model's gradients to what this yields."""
+        try:
+            yield {r.backend: Updater(self.held, partial(self.update, r)) for r in self._models}
+            for runtime in self._models:
+                runtime.gradients.early.use_the_rest()
+        except BaseException as error:
+            for runtime in self._models:
+                runtime.gradients.early.interrupt()
+            refuse_stale_graph(error)
+            raise
 
     @torch.no_grad()
     def update(self, runtime: Runtime, shards: list[Shard]) -> Tensor:
         """Update some tensors of one model, whose gradients are final. Returns their norms. Collective."""
         runtime.gradients.rescale(shards, 1.0)
-        # Within backward, FSDP has left zeros for a weight that no rank used. The flags tell which those are.
-        in_doubt = runtime.backend.is_sharded and torch_private.in_backward()
-        here = runtime.gradients.usage.active_here(shards) if in_doubt else []
-        norms, mismatch, flags = measure_each([runtime], shards, runtime.policy.clip.norm_type, here)
-        for shard, is_active in zip(shards, active_anywhere(here, flags), strict=False):
-            if not is_active or not shard.param.numel():
-                shard.param.grad = None
+        norms, mismatch = _measure(runtime, shards)
         self._call_mismatch = mismatch if self._call_mismatch is None else self._call_mismatch + mismatch
         trusted = norms.where(self._call_mismatch == 0, math.nan)  # mixed-up weights must update nothing
-        factors = torch.ones_like(norms)
+        gates = torch.ones_like(norms)
         if self._growth is not None:
-            factors = self._growth.bound(shards, trusted, [self.held[shard].optimizer for shard in shards])
-        factors = factors.float().where(trusted.isfinite(), math.nan)
-        gates = dict(zip(shards, factors.unbind(), strict=True))
-        bounded = dict(zip(shards, (trusted * factors).unbind(), strict=True))
-
-        if self._count is None:
-            self._count = count_update(self._runtimes)
-        runtime.backend.note_change([shard for shard in shards if shard.may_have_gradient])
+            gates = self._growth.bound(shards, trusted, [self.held[shard].optimizer for shard in shards])
+        gates = gates.float().where(trusted.isfinite(), math.nan)
         self._updated += shards
         self._norms.append(trusted)
-        for part in self._parts:
-            if own := {shard: 1.0 for shard in shards if self.held[shard] is part}:
-                part.update(own, self._count, {shard: gates[shard] for shard in own}, bounded)
+        self._step.update(Batch(dict.fromkeys(shards, 1.0), gates, trusted * gates))
         return norms
 
-    def update_the_rest(self) -> None:
-        """The tensors of any model that the backward did not reach. First, refuse what has come too late."""
-        self._refuse_changed_options()
-        for runtime in self._runtimes:
-            runtime.gradients.early.refuse_new_gradients(self.held)
-        for runtime in self._runtimes:
-            used_up = runtime.gradients.early.used_up
-            if rest := [s for s in runtime.gradients.trainable if s in self.held and s not in used_up]:
-                self.update(runtime, rest)
+    def complete(self) -> Outcome:
+        """What is left for `step()`: the tensors of any model that backward did not reach, and the step hooks."""
+        with self._step.hooks():
+            self._refuse_changed_options()
+            for runtime in self._models:
+                runtime.gradients.early.refuse_new_gradients(self.held)
+            for runtime in self._models:
+                used_up = runtime.gradients.early.used_up
+                if rest := [s for s in runtime.gradients.trainable if s in self.held and s not in used_up]:
+                    self.update(runtime, rest)
+            return self.read_outcome()
 
     def _refuse_changed_options(self) -> None:
         before, now = self._options, self._current_options()
@@ -103,21 +108,38 @@ class EarlyStep:
             )
 
     @torch.no_grad()
-    def finish(self) -> Outcome:
-        """Read what became of the updates, and undo what the host noted of those that were skipped."""
-        if self._call_mismatch is None:
-            return Outcome([], [], False, False)
-        *norms, mismatch = torch.cat([*self._norms, self._call_mismatch[None]]).tolist()
+    def read_outcome(self) -> Outcome:
+        """Read what became of the updates, and undo what the host noted of those that were skipped. Once only."""
+        call_mismatch, self._call_mismatch = self._call_mismatch, None
+        if call_mismatch is None:
+            return Outcome(0.0, skipped=False, not_finite=None)
+        *norms, mismatch = torch.cat([*self._norms, call_mismatch[None]]).tolist()
         skipped = [shard for shard, norm in zip(self._updated, norms, strict=True) if not math.isfinite(norm)]
-        for part in self._parts:
-            if own := [shard for shard in skipped if self.held[shard] is part]:
-                part.take_back(own)
+        for stepper in self._roster.steppers:
+            stepper.take_back(shard for shard in skipped if shard in stepper.groups)
         moved = any(0 < norm < math.inf for norm in norms)
-        return Outcome(norms, skipped, bool(skipped) and not moved, bool(mismatch))
+        return Outcome(
+            joint_norm_on_host(norms, self._models.policy.clip.norm_type),
+            skipped=bool(skipped) and not moved,
+            not_finite=some(shard.name for shard in skipped) or None,
+            ranks_parted=bool(mismatch),
+        )
 
     def _current_options(self) -> dict[tuple[int, str], Any]:
-        groups = [group for part in self._parts for group in part.optimizer.param_groups]
+        groups = [group for stepper in self._roster.steppers for group in stepper.optimizer.param_groups]
         return {(i, name): _comparable(name, group[name]) for i, group in enumerate(groups) for name in group}
+
+
+def _measure(runtime: Runtime, shards: list[Shard]) -> tuple[Tensor, Tensor]:
+    """Each gradient's norm, and the ranks' call mismatch. A weight that no rank has used loses its gradient."""
+    # Within backward, FSDP has left zeros for such a weight. Flags that travel with the norms tell which those are.
+    in_doubt = runtime.backend.is_sharded and torch_private.in_backward()
+    here = runtime.gradients.usage.active_here(shards) if in_doubt else []
+    norms, mismatch, flags = measure_each(ModelSet([runtime]), shards, runtime.policy.clip.norm_type, here)
+    for shard, is_active in zip(shards, active_anywhere(here, flags), strict=False):
+        if not is_active or not shard.param.numel():
+            shard.param.grad = None
+    return norms, mismatch
 
 
 def _comparable(name: str, value: Any) -> Any:

@@ -4,10 +4,8 @@ A moment is any tensor with a value for each element. The rest, such as a step c
 is whole on every rank.
 """
 
-import copy
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +17,8 @@ from precisionwrap.shards.shard import Shard
 ParamGroup = Mapping[str, Any]
 State = dict[str, Any]
 
+# The moments of torch's Adam and SGD, which the fused kernels update.
+KERNEL_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 # State that torch keeps as one number for each parameter, which on a scalar parameter would look elementwise.
 HOST_COUNTERS = ("step", "mu_product")
 SIZE = "exp_avg_sq_size"  # of 8-bit moments
@@ -79,41 +79,3 @@ def adopt(optimizer: Optimizer, shard: Shard) -> None:
         elif isinstance(value, Tensor) and value.shape == shard.shape and key not in _COUNTERS:
             mine = value.reshape(-1)[shard.start : shard.stop]
             state[key] = mine.to(shard.param.device, copy=True).view(shard.param.shape)
-
-
-class _Earlier(NamedTuple):
-    """What an update cannot leave as it was without reading its gate."""
-
-    keys: set[str]
-    on_host: State
-
-
-_earlier: WeakKeyDictionary[Shard, _Earlier] = WeakKeyDictionary()
-
-
-def remember(optimizer: Optimizer, shard: Shard) -> None:
-    """Before an update that `take_back` may have to undo."""
-    state = optimizer.state.get(shard.param, {})
-    on_host = {
-        key: value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
-        for key, value in state.items()
-        if not is_device_tensor(value) and not is_moment(key, value, shard.param)
-    }
-    _earlier[shard] = _Earlier(set(state), on_host)
-
-
-def forget(shard: Shard) -> None:
-    _earlier.pop(shard, None)
-
-
-def take_back(optimizer: Optimizer, shard: Shard) -> bool:
-    """Put back the counts that the shard's latest update changed, and drop the state that it created.
-
-    Returns whether that update was remembered.
-    """
-    if (earlier := _earlier.pop(shard, None)) is None:
-        return False
-    state = optimizer.state.pop(shard.param, {})
-    if earlier.keys:
-        optimizer.state[shard.param] = {k: v for k, v in state.items() if k in earlier.keys} | earlier.on_host
-    return True

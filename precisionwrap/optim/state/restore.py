@@ -1,4 +1,7 @@
-"""One parameter's saved optimizer state, brought into this run's dtypes, devices and shards."""
+"""One parameter's saved optimizer state, brought into this run's dtypes, devices and shards.
+
+Checkpoints and state dicts of every format load through `restored`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,16 +15,17 @@ from precisionwrap.errors import CheckpointError
 from precisionwrap.internals.nested import map_tensors
 from precisionwrap.model_libraries import torchao
 from precisionwrap.numerics import noise
+from precisionwrap.optim.granularity import has_kernel
 from precisionwrap.optim.state import int8_moments
 from precisionwrap.optim.state.layout import (
     HOST_COUNTERS,
+    KERNEL_MOMENTS,
     ParamGroup,
     State,
     as_stored,
     is_device_tensor,
     moment_dtype,
 )
-from precisionwrap.optim.step import fused_rules
 from precisionwrap.policy import has_update_rule
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
@@ -31,11 +35,12 @@ Conversions = set[tuple[str, torch.dtype, torch.dtype]]  # what was converted, f
 
 @dataclass
 class Saved:
+    """One parameter's state, as a checkpoint or a state dict gives it."""
+
     moments: dict[str, Tensor]  # this rank's range of each, flat
     rest: State
-    largest_v: Callable[
-        [], Tensor
-    ]  # of the whole tensor's `exp_avg_sq`, from which all ranks choose one unit
+    # The largest element of the whole tensor's `exp_avg_sq`, from which all ranks choose one 8-bit unit.
+    largest_v: Callable[[], Tensor]
     converted: Conversions = field(default_factory=set)
 
 
@@ -56,7 +61,7 @@ def _placed(
 ) -> Any:
     """State other than a moment, in the form and on the device where this run keeps it."""
     has_rule = has_update_rule(runtime.policy)
-    if key == "step" and has_rule and fused_rules.find_rule(optimizer):
+    if key == "step" and has_rule and has_kernel(optimizer):
         return int(value)
     if key == "step" and "fused" in group:  # torch's own, which counts in a tensor
         value = torch.tensor(float(value))
@@ -79,7 +84,7 @@ def _converted(
     keys = [
         key
         for key, value in moments.items()
-        if value.dtype != wanted[key] and (key in fused_rules.MOMENTS or value.is_floating_point())
+        if value.dtype != wanted[key] and (key in KERNEL_MOMENTS or value.is_floating_point())
     ]
     if not keys:
         return moments

@@ -55,37 +55,6 @@ def watch() -> None:
     patching.intercept(torch_private.state_dict_helpers_check(), _check_helper)
 
 
-def joined(state_dicts: list[StateDict]) -> StateDict:
-    """The state dicts of several optimizers, as that of one with all their groups."""
-    whole: StateDict = {"state": {}, "param_groups": []}
-    for own in state_dicts:
-        offset = len(_ids(whole))
-        whole["state"] |= {
-            k + offset if isinstance(k, int) else k: value for k, value in own["state"].items()
-        }
-        whole["param_groups"] += [
-            g | {"params": [i + offset for i in g["params"]]} for g in own["param_groups"]
-        ]
-    return whole
-
-
-def parted(whole: StateDict, optimizers: list[Optimizer]) -> list[StateDict]:
-    """The reverse of `joined`."""
-    groups, parts = list(whole["param_groups"]), []
-    if len(groups) != (count := sum(len(optimizer.param_groups) for optimizer in optimizers)):
-        raise StateDictError(f"The state has {len(groups)} parameter groups, but the optimizer has {count}.")
-    for optimizer in optimizers:
-        own = {"param_groups": [groups.pop(0) for _ in optimizer.param_groups]}
-        parts.append(own | {"state": {i: whole["state"][i] for i in _ids(own) if i in whole["state"]}})
-    return parts
-
-
-def as_format_2(state_dict: StateDict) -> StateDict:
-    """One inner optimizer's part of a state dict from before there was a record."""
-    first, *others = state_dict["param_groups"]
-    return {**state_dict, "param_groups": [{**first, RECORD: json.dumps({"format": 2})}, *others]}
-
-
 def _state_dict(original: Callable[[Optimizer], StateDict], optimizer: Optimizer) -> StateDict:
     saved, homes, wrapper = original(optimizer), _homes(optimizer), _wrapper_of(optimizer)
     pieces = {str(h.position): [h.shard.start, h.shard.stop] for h in homes if _is_flat_piece(h.shard)}
@@ -93,7 +62,7 @@ def _state_dict(original: Callable[[Optimizer], StateDict], optimizer: Optimizer
         return saved
     record = {"format": FORMAT, "pieces": pieces, "wrapper": wrapper and wrapper.own_state()}
     saved["param_groups"][0][RECORD] = json.dumps(record)
-    ids = _ids(saved)
+    ids = param_ids(saved)
     for position, _, shard in homes:
         if shard.hidden is not None:
             own = saved["state"][ids[position]] = dict(saved["state"].get(ids[position], {}))
@@ -111,7 +80,7 @@ def _load_state_dict(original: Callable[..., None], optimizer: Optimizer, state_
         return
     records = [json.loads(group.pop(RECORD)) for group in groups if RECORD in group]
     record = records[0] if records else {}
-    ids, options = _ids(state_dict), [group for group in groups for _ in group["params"]]
+    ids, options = param_ids(state_dict), [group for group in groups for _ in group["params"]]
     for_torch, hidden = dict(state_dict["state"]), {}
     ours: dict[Tensor, State] = {}
 
@@ -220,7 +189,8 @@ def _homes(optimizer: Optimizer) -> list[_Home]:
     return homes
 
 
-def _ids(state_dict: StateDict) -> list[Any]:
+def param_ids(state_dict: StateDict) -> list[Any]:
+    """The key of each parameter's state, in the order of the groups."""
     return [key for group in state_dict["param_groups"] for key in group["params"]]
 
 

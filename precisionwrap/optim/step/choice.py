@@ -1,50 +1,54 @@
-"""Choosing how an optimizer's step is carried out under a policy, or refusing it."""
+"""Choosing the `Stepper` that carries out an optimizer's step under a policy, or refusing the optimizer."""
 
 from collections.abc import Iterable
-from enum import Enum, auto
 
 import torch
 from torch.optim import Optimizer
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.model_libraries import torchao
-from precisionwrap.optim.granularity import Granularity, granularity_of
-from precisionwrap.optim.guards import is_of_bitsandbytes
-from precisionwrap.optim.step import fused_rules
+from precisionwrap.optim.granularity import Granularity, granularity_of, has_kernel
+from precisionwrap.optim.guards import is_of_bitsandbytes, update_rule_setting
+from precisionwrap.optim.step.chunked import ChunkedStepper
+from precisionwrap.optim.step.fused import FusedStepper
+from precisionwrap.optim.step.fused_rules import rule_for
+from precisionwrap.optim.step.stepper import Stepper
+from precisionwrap.optim.step.stock import StockStepper
+from precisionwrap.optim.step.whole_tensor import WholeTensorStepper
 from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.policy import Policy, has_update_rule
 
 
-class Method(Enum):
-    STOCK = auto()  # its own step, on the parameters
-    KERNEL = auto()  # our kernel, in place of its step
-    PIECES = auto()  # its own step, on stand-ins for a bounded piece at a time
-    WHOLE = auto()  # its own step, on a stand-in for each whole tensor
-
-
-def method_for(optimizer: Optimizer, policy: Policy, tensors: Iterable[TensorPlan]) -> Method:
+def stepper_class(optimizer: Optimizer, policy: Policy, tensors: Iterable[TensorPlan]) -> type[Stepper]:
     """`tensors` are the trainable ones that it holds. Raises if the policy cannot be honoured."""
-    name, kind = type(optimizer).__name__, granularity_of(optimizer)
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise PolicyError(
             "SparseAdam takes only sparse gradients, and a wrapped model's are dense. Use torch.optim.Adam."
         )
-    setting = fused_rules.setting_of(policy) or ("reproducible" if policy.reproducible else None)
+    granularity, setting = granularity_of(optimizer), _setting_that_cuts_the_step(policy)
     if setting is None:
-        return Method.WHOLE if kind is Granularity.PER_TENSOR else Method.STOCK
-
-    plain = "fp32_master, without reproducible" if policy.reproducible else "fp32_master"
-    if kind is Granularity.UNKNOWN:
-        way_out = _way_out(optimizer, plain)
-        raise PolicyError(f"The policy's {setting} cannot be honoured for {name}. {way_out}")
-    for option in ("differentiable", "capturable"):
-        fused_rules.refuse_option(optimizer, option, setting, way_out=plain)
+        return WholeTensorStepper if granularity is Granularity.PER_TENSOR else StockStepper
+    if granularity is Granularity.UNKNOWN:
+        way_out = _way_out(optimizer, _plain_policy(policy))
+        raise PolicyError(
+            f"The policy's {setting} cannot be honoured for {type(optimizer).__name__}. {way_out}"
+        )
+    refuse_options(optimizer, policy)
     # The kernel rounds 16-bit moments without bias, which a policy with no update rule has not asked for.
-    if fused_rules.find_rule(optimizer) and (has_update_rule(policy) or policy.param_dtype == torch.float32):
-        fused_rules.rule_for(optimizer, policy)
-        return Method.KERNEL
+    if has_kernel(optimizer) and (has_update_rule(policy) or policy.param_dtype == torch.float32):
+        return FusedStepper
     refuse_int8(optimizer, tensors)
-    return Method.PIECES if kind is Granularity.ELEMENTWISE else Method.WHOLE
+    return ChunkedStepper if granularity is Granularity.ELEMENTWISE else WholeTensorStepper
+
+
+def refuse_options(optimizer: Optimizer, policy: Policy) -> None:
+    """Raise if a group has an option that the policy cannot honour. A script may set one at any time."""
+    if (setting := _setting_that_cuts_the_step(policy)) is None:
+        return
+    for option in ("differentiable", "capturable"):
+        _refuse_option(optimizer, option, setting, way_out=_plain_policy(policy))
+    if policy.state_dtype == torch.int8 and has_kernel(optimizer):
+        _refuse_option(optimizer, rule_for(optimizer).not_in_int8, "state_dtype: int8", way_out="bf16_sr")
 
 
 def refuse_int8(optimizer: Optimizer, tensors: Iterable[TensorPlan]) -> None:
@@ -54,6 +58,22 @@ def refuse_int8(optimizer: Optimizer, tensors: Iterable[TensorPlan]) -> None:
             "The policy's state_dtype: int8 holds only the moments of torch's Adam and AdamW, and not "
             f"{type(optimizer).__name__}'s state. Set state_dtype: bfloat16, or use bf16_sr."
         )
+
+
+def _refuse_option(optimizer: Optimizer, option: str, setting: str, way_out: str) -> None:
+    if any(group.get(option) for group in optimizer.param_groups):
+        raise PolicyError(
+            f"The policy's {setting} cannot honour the optimizer's {option}. Turn it off, or use {way_out}."
+        )
+
+
+def _setting_that_cuts_the_step(policy: Policy) -> str | None:
+    """Why the optimizer cannot simply step the parameters, as a message names it."""
+    return update_rule_setting(policy) or ("reproducible" if policy.reproducible else None)
+
+
+def _plain_policy(policy: Policy) -> str:
+    return "fp32_master, without reproducible" if policy.reproducible else "fp32_master"
 
 
 def _way_out(optimizer: Optimizer, plain_policy: str) -> str:

@@ -1,10 +1,9 @@
 """Moving tensors between the ranks that hold their shards and the one rank that works on them whole."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch import Tensor
@@ -28,8 +27,7 @@ class Placement:
     world: Group
     sharers: Group  # the ranks that hold one copy together with this one
     replicas: Group  # the ranks that hold the same shard as this one
-    # Of each flattened tensor, for each of the sharers. A strong reference would keep the model alive.
-    ranges: WeakKeyDictionary[Shard, list[slice]]
+    ranges: Mapping[Shard, list[slice]]  # of each flattened tensor, for each of the sharers
 
     @property
     def here(self) -> Place:
@@ -42,26 +40,18 @@ class Placement:
         return [Place(replica, i) for replica, i in places if ranges[i].start < ranges[i].stop]
 
 
-_layouts: WeakKeyDictionary[Runtime, tuple[Placement, Placement]] = WeakKeyDictionary()
-
-
-def placements_of(runtime: Runtime) -> tuple[Placement, Placement]:
-    """That of the sharded tensors, and that of those which are whole on every rank. Collective the first time."""
-    if runtime not in _layouts:
-        world = runtime.ranks.all
-        alone, shards = Group(world.device), runtime.gradients.trainable
-        split, sharers, replicas = [], alone, world
-        if runtime.ranks.sharers.size > 1:
-            split = [shard for shard in shards if shard.plan.whole is None]
-            sharers, replicas = runtime.ranks.sharers, runtime.ranks.replicas
-        everyones = sharers.gather([slice(shard.start, shard.stop) for shard in split])
-        ranges = {shard: [theirs[i] for theirs in everyones] for i, shard in enumerate(split)}
-        whole = {shard: [slice(0, shard.plan.numel)] for shard in shards if shard not in ranges}
-        _layouts[runtime] = (
-            Placement(world, sharers, replicas, WeakKeyDictionary(ranges)),
-            Placement(world, alone, world, WeakKeyDictionary(whole)),
-        )
-    return _layouts[runtime]
+def gather_placements(runtime: Runtime) -> list[Placement]:
+    """That of the sharded tensors, and that of those which are whole on every rank. Collective."""
+    world, shards = runtime.ranks.all, runtime.gradients.trainable
+    alone = Group(world.device)
+    split, sharers, replicas = [], alone, world
+    if runtime.ranks.sharers.size > 1:
+        split = [shard for shard in shards if shard.plan.whole is None]
+        sharers, replicas = runtime.ranks.sharers, runtime.ranks.replicas
+    everyones = sharers.gather([slice(shard.start, shard.stop) for shard in split])
+    ranges = {shard: [theirs[i] for theirs in everyones] for i, shard in enumerate(split)}
+    whole = {shard: [slice(0, shard.plan.numel)] for shard in shards if shard not in ranges}
+    return [Placement(world, sharers, replicas, ranges), Placement(world, alone, world, whole)]
 
 
 def all_to_all(send: Sequence[Sequence[Tensor]], receive: Sequence[Sequence[Tensor]], world: Group) -> None:

@@ -5,17 +5,12 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
-from torch.optim import SGD, Adam, Optimizer
+from torch.optim import Adam, Optimizer
 
-from precisionwrap.errors import PolicyError
 from precisionwrap.numerics import kernels, rounding
-from precisionwrap.optim.granularity import steps_like
 from precisionwrap.optim.state import int8_moments
 from precisionwrap.optim.state.layout import ParamGroup, State
-from precisionwrap.policy import Policy
 from precisionwrap.shards.shard import Shard
-
-MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 
 
 class Update(NamedTuple):
@@ -26,7 +21,6 @@ class Update(NamedTuple):
 
 
 class Rule(Protocol):
-    stands_for: type[Optimizer]
     kernel: Callable[..., None]
     not_in_int8: str  # the option that needs a moment which 8 bits cannot hold
 
@@ -35,7 +29,6 @@ class Rule(Protocol):
 
 
 class AdamRule:
-    stands_for: type[Optimizer] = Adam  # and AdamW, its subclass
     kernel: Callable[..., None] = staticmethod(kernels.adam)
     not_in_int8 = "amsgrad"
 
@@ -73,7 +66,6 @@ class AdamRule:
 
 
 class SgdRule:
-    stands_for: type[Optimizer] = SGD
     kernel: Callable[..., None] = staticmethod(kernels.sgd)
     not_in_int8 = "momentum"
 
@@ -95,35 +87,9 @@ class SgdRule:
         return Update(scalars, moments)
 
 
-RULES: tuple[Rule, ...] = (AdamRule(), SgdRule())
-
-
-def find_rule(optimizer: Optimizer) -> Rule | None:
-    """The rule that does what `optimizer.step()` would, if there is one."""
-    return next((rule for rule in RULES if steps_like(optimizer, rule.stands_for)), None)
-
-
-def rule_for(optimizer: Optimizer, policy: Policy) -> Rule:
-    """The rule of an optimizer that has one. Raises if the policy's moments cannot hold its state."""
-    rule = find_rule(optimizer)
-    assert rule is not None
-    if policy.state_dtype == torch.int8:
-        refuse_option(optimizer, rule.not_in_int8, "state_dtype: int8", way_out="bf16_sr")
-    return rule
-
-
-def setting_of(policy: Policy) -> str | None:
-    """The setting that gives a policy an update rule, as a message names it."""
-    if policy.update != "nearest":
-        return f"update: {policy.update}"
-    return None if policy.state_dtype is None else "state_dtype"
-
-
-def refuse_option(optimizer: Optimizer, option: str, setting: str, way_out: str) -> None:
-    if any(group.get(option) for group in optimizer.param_groups):
-        raise PolicyError(
-            f"The policy's {setting} cannot honour the optimizer's {option}. Turn it off, or use {way_out}."
-        )
+def rule_for(optimizer: Optimizer) -> Rule:
+    """For an optimizer that `has_kernel`."""
+    return AdamRule() if isinstance(optimizer, Adam) else SgdRule()  # AdamW is a subclass of Adam
 
 
 def _create(state: State, name: str, shard: Shard) -> None:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from precisionwrap.clipping.clip import multiply_
 from precisionwrap.optim.state.layout import SIZE
 from precisionwrap.ranks.devices import upload
-from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.runtime.model_set import ModelSet
 from precisionwrap.shards.shard import Shard
 
 _RATE = 0.1  # at which a mean follows the bounded norm
@@ -35,22 +35,15 @@ _POWERS = {
 _OPENING_STEPS = 8
 
 
-def multiply_by_gates(shards: Sequence[Shard], gates: Mapping[Shard, Tensor]) -> None:
-    """For an optimizer that cannot take the factors of `Growth.bound` along."""
-    for shard in shards:
-        if (grad := shard.grad) is not None:
-            multiply_([grad], gates[shard])
-
-
 class Growth:
     """The running means. They are equal on all ranks, and stay on the device."""
 
-    def __init__(self, limit: float, runtimes: Sequence[Runtime]) -> None:
+    def __init__(self, limit: float, models: ModelSet) -> None:
         self._limit = limit
-        self._models = [runtime.gradients.trainable for runtime in runtimes]
+        self._models = [runtime.gradients.trainable for runtime in models]
         self._positions = {shard: i for i, shard in enumerate(s for model in self._models for s in model)}
         # Zero stands for a tensor that has had no gradient but zeros, and a minus sign for one that has had one.
-        self._means = torch.zeros(len(self._positions), dtype=torch.float32, device=runtimes[0].device)
+        self._means = torch.zeros(len(self._positions), dtype=torch.float32, device=models.device)
         self._steps: Counter[Shard] = Counter()
 
     def bound(self, shards: Sequence[Shard], norms: Tensor, optimizers: Sequence[Optimizer]) -> Tensor:

@@ -1,8 +1,7 @@
-"""Calling an optimizer's own `step` for some tensors only, while its hooks see one step."""
+"""Calling an optimizer's own `step` for some tensors only."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -10,20 +9,7 @@ from torch.optim import Optimizer
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals import torch_private
-from precisionwrap.optim import guards
 from precisionwrap.optim.state.layout import ParamGroup, State
-
-
-@contextmanager
-def stepping(optimizer: Optimizer) -> Iterator[None]:
-    """Fire the optimizer's step hooks, and torch's global ones, around whatever stands for its step."""
-    before, after = torch_private.step_hooks(optimizer)
-    with guards.trusted():
-        for hook in before:
-            hook(optimizer, (optimizer,), {})
-    yield
-    for hook in after:
-        hook(optimizer, (optimizer,), {})
 
 
 def step(

@@ -1,6 +1,5 @@
 """Stepping an optimizer by its own rule, on the parameters themselves."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,89 +9,99 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precisionwrap.clipping.clip import multiply_
+from precisionwrap.internals import torch_private
 from precisionwrap.model_libraries import torchao
 from precisionwrap.numerics import noise
-from precisionwrap.optim.state import layout
+from precisionwrap.optim import guards
+from precisionwrap.optim.granularity import Granularity, granularity_of
+from precisionwrap.optim.state.layout import is_device_tensor, is_moment
 from precisionwrap.optim.step import chunked, partial_step
-from precisionwrap.optim.step.stand_ins import Task
+from precisionwrap.optim.step.stepper import Batch, Stepper
 from precisionwrap.shards.shard import Shard
 
 
-def multiply_gradients(factors: Mapping[Shard, float], device: torch.device) -> None:
-    for factor, shards in _by_factor({s: factor for s, factor in factors.items() if factor != 1}).items():
-        grads = [grad for shard in shards if (grad := shard.grad) is not None]
-        multiply_(grads, torch.full((), factor, dtype=torch.float32, device=device))
+class StockStepper(Stepper):
+    """For a policy with no update rule. Where it can, it calls the optimizer's `step()` just as a script would."""
+
+    def step(self, batch: Batch, count: int) -> None:
+        if batch.gates is not None and self._needs_all_at_once:
+            _multiply_by_gates(batch.gate_of)  # in a whole step, no gate is NaN
+            batch = Batch(batch.factors)
+        batch = self._apply_factors(batch)
+        if batch.gates is not None or not batch.has_one_factor or len(batch.factors) < len(self.groups):
+            with self.hooks():
+                self.update(batch, count)
+            return
+        factor = next(iter(batch.factors.values()), 1.0)
+        with (
+            guards.trusted(),
+            _scaling_in_kernel(self.optimizer, factor, self.device),
+            _same_noise_on_all_ranks(self.optimizer, self.device, self.policy.seed, count),
+        ):
+            self.optimizer.step()
+
+    @property
+    def _needs_all_at_once(self) -> bool:
+        return granularity_of(self.optimizer) is Granularity.UNKNOWN
+
+    def _apply_factors(self, batch: Batch) -> Batch:
+        # torch's fused kernels take one factor a call, so that unscaling and clipping cost no pass of their own.
+        is_fused = torch_private.takes_grad_scale(self.optimizer)
+        if is_fused and (batch.has_one_factor or not self._needs_all_at_once):
+            self.models.mark_unscaled(batch.factors)
+            return batch
+        return super()._apply_factors(batch)
+
+    def _update(self, batch: Batch, count: int) -> None:
+        for factor, shards in batch.by_factor().items():
+            with _scaling_in_kernel(self.optimizer, factor, self.device):
+                if batch.gates is None:
+                    self._step_some(shards)
+                    continue
+                for run in _runs(shards, chunked.chunk_size(self.device)):  # this bounds the copies
+                    self._step_gated({shard: batch.gate_of[shard] for shard in run})
+
+    def _step_some(self, shards: Sequence[Shard]) -> None:
+        partial_step.step(self.optimizer, [(shard.param, self.groups[shard]) for shard in shards])
+
+    def _step_gated(self, gates: Mapping[Shard, Tensor]) -> None:
+        """Step as usual, and then put the old values back where the gate is NaN."""
+        old = {shard: {key: t.clone() for key, t in self._device_tensors(shard).items()} for shard in gates}
+        _multiply_by_gates(gates)
+        self._step_some(list(gates))
+        for shard, gate in gates.items():
+            closed = gate.isnan()
+            for key, new in self._device_tensors(shard).items():
+                if key in old[shard]:
+                    torch.where(closed, old[shard][key], new, out=new)
+
+    def _device_tensors(self, shard: Shard) -> dict[str | None, Tensor]:
+        """The weight, under the key `None`, and the state that `take_back` does not restore."""
+        tensors: dict[str | None, Tensor] = {None: shard.local}
+        for key, value in self.optimizer.state.get(shard.param, {}).items():
+            if is_device_tensor(value) or is_moment(key, value, shard.param):
+                tensors[key] = shard.unwrap(value).detach()
+        return tensors
 
 
-def is_uniform(factors: Mapping[Shard, float]) -> bool:
-    """Whether all gradients have one factor."""
-    return len(set(factors.values())) <= 1
-
-
-def step_all(task: Task, device: torch.device) -> None:
-    """Call `step` as it is. The factors are all the same, and 1 unless the kernel can apply them."""
-    factor = next(iter(task.factors.values()), 1.0)
-    with (
-        _scaling_in_kernel(task.optimizer, factor, device),
-        _same_noise_on_all_ranks(task.optimizer, device, task.policy.seed, task.count),
-    ):
-        task.optimizer.step()
-
-
-def step_some(task: Task, device: torch.device) -> None:
-    """Step the task's shards alone, with no hooks. The factors are 1 unless the kernel can apply them."""
-    limit = chunked.CPU_CHUNK if device.type == "cpu" else chunked.ACCELERATOR_CHUNK
-    for factor, shards in _by_factor(task.factors).items():
-        with _scaling_in_kernel(task.optimizer, factor, device):
-            if ungated := [shard for shard in shards if shard not in task.gates]:
-                partial_step.step(task.optimizer, [(shard.param, task.groups[shard]) for shard in ungated])
-            for batch in _batches([shard for shard in shards if shard in task.gates], limit):
-                _step_gated(task, batch)
-
-
-def _step_gated(task: Task, shards: list[Shard]) -> None:
-    """Step as usual, and then put the old values back where the gate is NaN."""
-    old = {shard: {key: t.clone() for key, t in _device_tensors(task, shard).items()} for shard in shards}
-    for shard in shards:
+def _multiply_by_gates(gates: Mapping[Shard, Tensor]) -> None:
+    for shard, gate in gates.items():
         if (grad := shard.grad) is not None:
-            multiply_([grad], task.gates[shard])
-    partial_step.step(task.optimizer, [(shard.param, task.groups[shard]) for shard in shards])
-    for shard in shards:
-        closed = task.gates[shard].isnan()
-        for key, new in _device_tensors(task, shard).items():
-            if key in old[shard]:
-                torch.where(closed, old[shard][key], new, out=new)
+            multiply_([grad], gate)
 
 
-def _device_tensors(task: Task, shard: Shard) -> dict[str | None, Tensor]:
-    """The weight, under the key `None`, and the state that `take_back` does not restore."""
-    tensors: dict[str | None, Tensor] = {None: shard.local}
-    for key, value in task.optimizer.state.get(shard.param, {}).items():
-        if layout.is_device_tensor(value) or layout.is_moment(key, value, shard.param):
-            tensors[key] = shard.unwrap(value).detach()
-    return tensors
-
-
-def _batches(shards: Sequence[Shard], limit: int) -> Iterator[list[Shard]]:
+def _runs(shards: Sequence[Shard], limit: int) -> Iterator[list[Shard]]:
     """Runs of at most `limit` local elements, or of one shard that has more."""
-    batch: list[Shard] = []
+    run: list[Shard] = []
     size = 0
     for shard in shards:
-        if batch and size + shard.stop - shard.start > limit:
-            yield batch
-            batch, size = [], 0
-        batch.append(shard)
+        if run and size + shard.stop - shard.start > limit:
+            yield run
+            run, size = [], 0
+        run.append(shard)
         size += shard.stop - shard.start
-    if batch:
-        yield batch
-
-
-def _by_factor(factors: Mapping[Shard, float]) -> dict[float, list[Shard]]:
-    shards: defaultdict[float, list[Shard]] = defaultdict(list)
-    for shard, factor in factors.items():
-        if shard.shaped_grad is not None:
-            shards[factor].append(shard)
-    return shards
+    if run:
+        yield run
 
 
 @contextmanager

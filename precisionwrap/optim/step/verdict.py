@@ -1,96 +1,83 @@
 """What a step learns from its one read of the gradients, and what each is then to be multiplied by."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-import numpy
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
 
 from precisionwrap.backends import lockstep
 from precisionwrap.backends.edits import refuse_lost
-from precisionwrap.clipping.clip import EPSILON
-from precisionwrap.clipping.norm import measure
+from precisionwrap.clipping.clip import clip_factor
+from precisionwrap.clipping.norm import joint_norm_on_host, measure
 from precisionwrap.errors import PolicyError
 from precisionwrap.gradients.state import Measurement
+from precisionwrap.optim.step.driver import Outcome
 from precisionwrap.optim.step.growth import Growth
+from precisionwrap.optim.step.roster import Roster
+from precisionwrap.optim.step.stepper import Batch
 from precisionwrap.ranks.devices import upload
-from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.runtime.model_set import ModelSet
 from precisionwrap.shards.shard import Shard
 
 
-def combine(norms: Sequence[float], norm_type: float) -> float:
-    norm = norms[0] if len(norms) == 1 else numpy.linalg.norm(norms, norm_type)
-    # Rounded to fp32, where it fits: fp64's last bits depend on the sharding.
-    return float(numpy.float32(norm) if norm < 1e38 else norm)
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    clipped: Mapping[Shard, Measurement]  # the gradients that the loop has clipped
+    measured: Measurement  # of all the gradients, if the loop has clipped none
 
 
-def refuse_parted_ranks(have_parted: bool, runtimes: Sequence[Runtime]) -> None:
-    """`have_parted` is the same on all ranks, so they can confer on the cause."""
-    if not have_parted:
-        return
-    for runtime in runtimes:
-        refuse_lost(
-            [name for names in runtime.ranks.all.gather(runtime.backend.edits.take_lost()) for name in names]
-        )
-    raise PolicyError(
-        f"Ranks called different units in this step, which mixes up sharded weights. {lockstep.WAY_OUT}"
+def read_verdict(models: ModelSet, roster: Roster) -> Verdict:
+    """Measure the gradients, but for those that the loop has. Collective, and the step's one host sync."""
+    norm_type, clipped = models.policy.clip.norm_type, models.clipped(roster.held)
+    measurements = list(dict.fromkeys(clipped.values()))
+    if (rest := roster.held.keys() - clipped.keys()) or not measurements:
+        measurements.append(measure(models, rest, norm_type))
+
+    rows = [torch.stack([m.norm, m.first_non_finite, m.call_mismatch]) for m in measurements]
+    norms, firsts, mismatches = zip(*torch.stack(rows).tolist(), strict=True)
+    if any(mismatches):
+        refuse_parted_ranks(models)
+    norm = joint_norm_on_host(norms, norm_type)
+    if math.isfinite(norm):
+        return Verdict(Outcome(norm, skipped=False, not_finite=None), clipped, measurements[-1])
+    names = [m.shards[int(i)].name for m, i in zip(measurements, firsts, strict=True) if i < len(m.shards)]
+    return Verdict(
+        Outcome(norm, skipped=True, not_finite=names[0] if names else "the model"), clipped, measurements[-1]
     )
 
 
-class Verdict:
-    """Making one is collective, and is the step's one read from the device."""
+def whole_batch(
+    verdict: Verdict, models: ModelSet, roster: Roster, max_norm: float, growth: Growth | None
+) -> Batch:
+    """All of a step's tensors. Factors unscale and clip, and gates bound what clipping has left."""
+    shrink = clip_factor(max_norm, verdict.outcome.norm)
 
-    def __init__(self, runtimes: Sequence[Runtime], shards: Sequence[Shard], max_norm: float) -> None:
-        self._runtimes, self._clip, self._max_norm = runtimes, runtimes[0].policy.clip, max_norm
-        owners = {shard: runtime.gradients for runtime in runtimes for shard in runtime.gradients.trainable}
-        self._owners = {shard: owners[shard] for shard in shards}
-        self._by_hand = {shard: m for shard in shards if (m := owners[shard].clipping_of(shard))}
-        self._measurements = self._measure()
+    def factors(shards: list[Shard]) -> dict[Shard, float]:
+        scales = models.scales(shards)
+        return {shard: (1.0 if shard in verdict.clipped else shrink) / scales[shard] for shard in shards}
 
-        rows = [torch.stack([m.norm, m.first_non_finite, m.call_mismatch]) for m in self._measurements]
-        norms, indices, mismatches = zip(*torch.stack(rows).tolist(), strict=True)
-        refuse_parted_ranks(any(mismatches), runtimes)
-        self.norm = combine(norms, self._clip.norm_type)
-        firsts = zip(self._measurements, indices, strict=True)
-        # The name of a gradient that is not finite.
-        self.culprit = next((m.shards[int(i)].name for m, i in firsts if i < len(m.shards)), None)
+    if growth is None and all(runtime.policy.state_dtype != torch.int8 for runtime in models):
+        return Batch(factors(list(roster.held)))
+    measured = verdict.measured
+    if verdict.clipped:  # their norms have changed since they were measured
+        measured = measure(models, roster.held, models.policy.clip.norm_type)
+    assert measured.each is not None
+    each_factor = factors(list(measured.shards))
+    for_unscaled = [factor * measured.loss_scale for factor in each_factor.values()]
+    norms = measured.each * upload(for_unscaled, measured.each.dtype, measured.each.device)
+    if growth is None:
+        return Batch(each_factor, norms=norms)
+    gates = growth.bound(measured.shards, norms, [roster.held[shard].optimizer for shard in measured.shards])
+    return Batch(each_factor, gates, norms * gates)
 
-    def _measure(self) -> list[Measurement]:
-        """Gradients that `clip_grad_norm_` has clipped are not measured again."""
-        measurements = list(dict.fromkeys(self._by_hand.values()))
-        rest = self._owners.keys() - self._by_hand.keys()
-        if rest or not measurements:
-            measurements.append(measure(self._runtimes, rest, self._clip.norm_type))
-        return measurements
 
-    def factors(self) -> dict[Shard, float]:
-        """For each gradient, the one number that both unscales and clips it."""
-        shrink = min(1.0, self._max_norm / (self.norm + EPSILON))
-        return {
-            shard: (1.0 if shard in self._by_hand else shrink) / gradients.scale_of(shard)
-            for shard, gradients in self._owners.items()
-        }
-
-    def gates_and_norms(
-        self, growth: Growth | None, optimizers: Mapping[Shard, Optimizer]
-    ) -> tuple[dict[Shard, Tensor], dict[Shard, Tensor]]:
-        """`max_growth`'s further factors, which bound what clipping has left, and the norms that result.
-
-        Both are empty if the policy has no use for each tensor's norm.
-        """
-        if growth is None and all(runtime.policy.state_dtype != torch.int8 for runtime in self._runtimes):
-            return {}, {}
-        measured = self._measurements[-1]
-        if self._by_hand:  # their norms have changed since they were measured
-            measured = measure(self._runtimes, self._owners.keys(), self._clip.norm_type)
-        assert measured.each is not None
-        shards, factors = measured.shards, self.factors()
-        shrink = [factors[shard] * measured.loss_scale for shard in shards]
-        norms = measured.each * upload(shrink, measured.each.dtype, measured.each.device)
-        if growth is None:
-            return {}, dict(zip(shards, norms.unbind(), strict=True))
-        gates = growth.bound(shards, norms, [optimizers[shard] for shard in shards])
-        return dict(zip(shards, gates.unbind(), strict=True)), dict(
-            zip(shards, (norms * gates).unbind(), strict=True)
-        )
+def refuse_parted_ranks(models: ModelSet) -> None:
+    """Raise, once all ranks know that they have parted. They confer on the cause."""
+    for runtime in models:
+        lost = runtime.ranks.all.gather(runtime.backend.edits.take_lost())
+        refuse_lost([name for names in lost for name in names])
+    raise PolicyError(
+        f"Ranks called different units in this step, which mixes up sharded weights. {lockstep.WAY_OUT}"
+    )

@@ -5,20 +5,22 @@ those tensors' workers, which step them whole and send the results back.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals.nested import map_tensors, tensors_in
-from precisionwrap.optim.state.layout import State, is_device_tensor
-from precisionwrap.optim.step import exchange, stand_ins
+from precisionwrap.optim.state.layout import ParamGroup, State, is_device_tensor
+from precisionwrap.optim.step import exchange
 from precisionwrap.optim.step.exchange import Place, Placement
-from precisionwrap.optim.step.stand_ins import Piece, Task
-from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.optim.step.stand_ins import Span, StandIns
+from precisionwrap.optim.step.stepper import Batch, Stepper
+from precisionwrap.runtime.model_set import ModelSet
 from precisionwrap.shards.shard import Shard
 
 # The elements that one worker takes in a round, unless a single tensor has more.
@@ -34,14 +36,26 @@ class Form(NamedTuple):
     rest: State  # with meta tensors in place of those on the device
 
 
-def step(task: Task, runtimes: Sequence[Runtime]) -> None:
-    """Collective. Every rank passes the same shards."""
-    for runtime in runtimes:
-        for placement in exchange.placements_of(runtime):
+class WholeTensorStepper(Stepper):
+    """For an optimizer whose update depends on each whole tensor. Its updates are collective."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        models: ModelSet,
+        groups: Mapping[Shard, ParamGroup],
+        placements: Sequence[Placement],
+    ) -> None:
+        super().__init__(optimizer, models, groups)
+        self._placements = placements
+
+    def _update(self, batch: Batch, count: int) -> None:
+        stand_ins = StandIns(self, batch, count)
+        for placement in self._placements:
             for workers in schedule(
-                [shard for shard in task.factors if shard in placement.ranges], placement
+                [shard for shard in batch.factors if shard in placement.ranges], placement
             ):
-                _take_round(task, workers, placement)
+                _take_round(stand_ins, workers, placement, type(self.optimizer).__name__)
 
 
 def schedule(shards: Sequence[Shard], placement: Placement) -> list[Round]:
@@ -67,22 +81,22 @@ def schedule(shards: Sequence[Shard], placement: Placement) -> list[Round]:
     return [rounds[index] for index in sorted(rounds)]
 
 
-def _take_round(task: Task, workers: Round, placement: Placement) -> None:
-    local = {shard: _local_piece(task, shard) for shard in workers}
-    forms = {shard: _form_of(piece) for shard, piece in local.items()}
+def _take_round(stand_ins: StandIns, workers: Round, placement: Placement, optimizer_name: str) -> None:
+    local = {shard: _local_span(stand_ins, shard) for shard in workers}
+    forms = {shard: _form_of(span) for shard, span in local.items()}
     # State that is new, or on the host, has to be described to the other ranks. They agree on whether any is,
     # since all hold state of the same form.
-    is_new = any(not (piece.moments or piece.rest) for piece in local.values())
+    is_new = any(not (span.moments or span.rest) for span in local.values())
     device = placement.world.device
-    on_host = not all(_travels(value, device) for piece in local.values() for value in piece.rest.values())
+    on_host = not all(_travels(value, device) for span in local.values() for value in span.rest.values())
 
     mine = _collect(local, workers, placement)
     with placement.world.together() if is_new else nullcontext():
-        for shard, piece in mine.items():
+        for shard, span in mine.items():
             if shard.param.grad is not None:
-                stand_ins.step(task, [piece])
+                stand_ins.step([span])
 
-    described = {shard.name: _form_of(piece) for shard, piece in mine.items()}
+    described = {shard.name: _form_of(span) for shard, span in mine.items()}
     if is_new or on_host or placement.world.size == 1:
         described = {
             name: form for theirs in placement.world.gather(described) for name, form in theirs.items()
@@ -90,22 +104,22 @@ def _take_round(task: Task, workers: Round, placement: Placement) -> None:
         forms = {shard: described[shard.name] for shard in workers}
     else:
         for shard in mine:
-            _require_same(task, shard, forms[shard], described[shard.name])
+            _require_same(optimizer_name, shard, forms[shard], described[shard.name])
 
     for shard, form in forms.items():
-        _make_room(task, local[shard], form, mine.get(shard))
+        _make_room(stand_ins, local[shard], form, mine.get(shard))
     _distribute(local, mine, workers, placement)
 
 
-def _local_piece(task: Task, shard: Shard) -> Piece:
+def _local_span(stand_ins: StandIns, shard: Shard) -> Span:
     weight, grad = shard.local, shard.grad
     if grad is None:  # the worker will not use it, but a rank with an empty piece cannot know that
         grad = weight
-    moments, rest = stand_ins.stored_moments(task, shard)
-    return Piece(shard, shard.start, weight, shard.hidden, grad, moments, rest, tuple(shard.shape))
+    moments, rest = stand_ins.stored_state(shard)
+    return Span(shard, shard.start, weight, shard.hidden, grad, moments, rest, tuple(shard.shape))
 
 
-def _collect(local: dict[Shard, Piece], workers: Round, placement: Placement) -> dict[Shard, Piece]:
+def _collect(local: dict[Shard, Span], workers: Round, placement: Placement) -> dict[Shard, Span]:
     """The whole of each tensor that this rank works on."""
     ours = {shard: worker for shard, worker in workers.items() if worker.replica == placement.here.replica}
     if placement.sharers.size == 1 or not ours:
@@ -123,7 +137,7 @@ def _collect(local: dict[Shard, Piece], workers: Round, placement: Placement) ->
 
 
 def _distribute(
-    local: dict[Shard, Piece], mine: dict[Shard, Piece], workers: Round, placement: Placement
+    local: dict[Shard, Span], mine: dict[Shard, Span], workers: Round, placement: Placement
 ) -> None:
     """Send the results to the ranks that share a copy with the worker, and from those to the other copies."""
     ours = {shard: worker for shard, worker in workers.items() if worker.replica == placement.here.replica}
@@ -144,15 +158,15 @@ def _distribute(
             placement.replicas.broadcast_all(tensors, replica)
 
 
-def _sharded(piece: Piece) -> list[Tensor]:
+def _sharded(span: Span) -> list[Tensor]:
     """What an update changes, of the tensors with a value for each element."""
-    hidden = [] if piece.hidden is None else [piece.hidden]
-    return [piece.weight, *hidden, *(piece.moments[key] for key in sorted(piece.moments))]
+    hidden = [] if span.hidden is None else [span.hidden]
+    return [span.weight, *hidden, *(span.moments[key] for key in sorted(span.moments))]
 
 
-def _unsharded(piece: Piece) -> list[Tensor]:
-    tensors = tensors_in([piece.rest[key] for key in sorted(piece.rest)])
-    return [tensor for tensor in tensors if _travels(tensor, piece.weight.device)]
+def _unsharded(span: Span) -> list[Tensor]:
+    tensors = tensors_in([span.rest[key] for key in sorted(span.rest)])
+    return [tensor for tensor in tensors if _travels(tensor, span.weight.device)]
 
 
 def _travels(value: Any, device: torch.device) -> bool:
@@ -160,44 +174,42 @@ def _travels(value: Any, device: torch.device) -> bool:
     return is_device_tensor(value) and value.device == device
 
 
-def _empty_whole(piece: Piece) -> Piece:
+def _empty_whole(span: Span) -> Span:
     def whole(tensor: Tensor) -> Tensor:
-        return tensor.new_empty(piece.shard.plan.numel)
+        return tensor.new_empty(span.shard.plan.numel)
 
-    hidden = None if piece.hidden is None else whole(piece.hidden)
-    moments = {key: whole(moment) for key, moment in piece.moments.items()}
-    return Piece(
-        piece.shard, 0, whole(piece.weight), hidden, whole(piece.grad), moments, piece.rest, piece.shape
-    )
+    hidden = None if span.hidden is None else whole(span.hidden)
+    moments = {key: whole(moment) for key, moment in span.moments.items()}
+    return Span(span.shard, 0, whole(span.weight), hidden, whole(span.grad), moments, span.rest, span.shape)
 
 
-def _form_of(piece: Piece) -> Form:
-    device = piece.weight.device
-    rest = map_tensors(lambda t: torch.empty_like(t, device="meta") if _travels(t, device) else t, piece.rest)
-    return Form({key: moment.dtype for key, moment in piece.moments.items()}, rest)
+def _form_of(span: Span) -> Form:
+    device = span.weight.device
+    rest = map_tensors(lambda t: torch.empty_like(t, device="meta") if _travels(t, device) else t, span.rest)
+    return Form({key: moment.dtype for key, moment in span.moments.items()}, rest)
 
 
-def _make_room(task: Task, piece: Piece, form: Form, whole: Piece | None) -> None:
+def _make_room(stand_ins: StandIns, span: Span, form: Form, whole: Span | None) -> None:
     """Give this rank's state the form that the worker's now has. `whole` is the result, on the worker."""
-    shard, device = piece.shard, piece.weight.device
-    moments = {key: stand_ins.moment_of(task, shard, key, dtype) for key, dtype in form.moments.items()}
-    if whole is piece:  # it was updated where it is stored, but for the moments that are new
+    shard, device = span.shard, span.weight.device
+    moments = {key: stand_ins.stored_moment(shard, key, dtype) for key, dtype in form.moments.items()}
+    if whole is span:  # it was updated where it is stored, but for the moments that are new
         for key, moment in moments.items():
-            if moment.data_ptr() != piece.moments[key].data_ptr():
-                moment.copy_(piece.moments[key])
+            if moment.data_ptr() != span.moments[key].data_ptr():
+                moment.copy_(span.moments[key])
     else:
-        piece.rest = map_tensors(lambda t: t.new_empty(t.shape, device=device) if t.is_meta else t, form.rest)
-    piece.moments = moments
-    stand_ins.keep_rest(task, piece)
+        span.rest = map_tensors(lambda t: t.new_empty(t.shape, device=device) if t.is_meta else t, form.rest)
+    span.moments = moments
+    stand_ins.store_rest(span)
 
 
-def _require_same(task: Task, shard: Shard, old: Form, new: Form) -> None:
+def _require_same(optimizer_name: str, shard: Shard, old: Form, new: Form) -> None:
     def outline(form: Form) -> object:
         return form.moments, {key: repr(value) for key, value in form.rest.items()}
 
     if outline(old) != outline(new):
         raise PolicyError(
-            f"{type(task.optimizer).__name__} changed the keys or shapes of its state for {shard.name} after the "
+            f"{optimizer_name} changed the keys or shapes of its state for {shard.name} after the "
             'first step, which the other ranks cannot know. Have it count its steps in state["step"]: '
             "ranks then compare their state in every step."
         )
