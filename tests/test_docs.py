@@ -50,7 +50,6 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-<<<<<<< HEAD
 def first_cells(page):
     return set(re.findall(r"(?m)^\| `([\w.]+)` \|", (ROOT / "docs" / page).read_text()))
 
@@ -86,14 +85,3 @@ def test_the_files_that_a_page_names_exist(page):
     paths = re.findall(r"(?<![\w./~-])(?:scripts|tests|examples|conf|precisionwrap|recipes)/[\w./-]*\w", text)
     paths += [f"{name.replace('.', '/')}.py" for name in re.findall(r"\bscripts\.[\w.]*\w", text)]
     assert [path for path in paths if not (ROOT / path).exists()] == []
-=======
-def test_the_reference_names_every_field_and_export():
-    rows = re.findall(r"(?m)^\|([^|]*)\|", (ROOT / "docs/policy.md").read_text())
-    assert set(as_plain(pw.Policy())) - names_in(" ".join(rows)) == set()
-    assert set(pw.__all__) - names_in((ROOT / "docs/api.md").read_text()) == set()
-
-
-def names_in(text):
-    """The whole first word of each piece of code: `clip.max_norm` names `clip`, and `clipping` does not."""
-    return set(re.findall(r"`(\w+)[^`\n]*`", text))
->>>>>>> 38fe888 (Build the recipes on public tools, and make their loop plain)
