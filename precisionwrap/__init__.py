@@ -1,12 +1,12 @@
 """One mixed-precision policy, with the same arithmetic on DDP, FSDP1, FSDP2 and one process."""
 
 from precisionwrap.averages.ema import Ema
-from precisionwrap.checkpoint.export import export
 from precisionwrap.checkpoint.load import load_checkpoint
 from precisionwrap.checkpoint.save import save_checkpoint
 from precisionwrap.clipping.clip import clip_grad_norm_
 from precisionwrap.describe import describe
 from precisionwrap.errors import CheckpointError, PolicyError, PrecisionWarning
+from precisionwrap.exporting.write import export
 from precisionwrap.integrations import wrap_trainer
 from precisionwrap.optim.groups import param_groups
 from precisionwrap.optim.optimizer import wrap_optimizer

@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from precisionwrap.checkpoint.export import export_checkpoint
+from precisionwrap.checkpoint.to_export import export_checkpoint
 from precisionwrap.diagnostics import trace
 from precisionwrap.diagnostics.compare import compare
 from precisionwrap.diagnostics.launch import doctor

@@ -10,12 +10,13 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from precisionwrap.checkpoint.export_folder import move_into_place
-from precisionwrap.checkpoint.folder import DamagedCheckpoint, is_checkpoint, is_unfinished, write_durably
+from precisionwrap.checkpoint.folder import DamagedCheckpoint, is_checkpoint, is_unfinished
 from precisionwrap.checkpoint.folder import remove as remove_checkpoint
 from precisionwrap.checkpoint.save import save
 from precisionwrap.describe import preview
 from precisionwrap.errors import closest, some, warn
+from precisionwrap.exporting.folder import move_into_place
+from precisionwrap.internals.files import write_atomically, write_durably
 from precisionwrap.model_libraries.transformers_files import save_generation_config
 from precisionwrap.numerics.products import operand_dtype, unrounded_product
 from precisionwrap.optim.lost import LostUpdates
@@ -52,6 +53,7 @@ __all__ = [
     "some",
     "unrounded_product",
     "warn",
+    "write_atomically",
     "write_durably",
 ]
 

@@ -13,7 +13,7 @@ from accelerate import init_empty_weights
 from safetensors.torch import load_file
 
 import precisionwrap as pw
-from precisionwrap.checkpoint.export import export_checkpoint
+from precisionwrap.checkpoint.to_export import export_checkpoint
 from tests.architectures import text_batch
 from tests.helpers import rank
 

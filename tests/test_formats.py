@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import precisionwrap as pw
-from precisionwrap.checkpoint.export import export_checkpoint
+from precisionwrap.checkpoint.to_export import export_checkpoint
 from tests.exports import on_rank_0
 from tests.helpers import DEVICE, NO_CLIP, Dot, assert_identical, gathered, on_ranks, step
 

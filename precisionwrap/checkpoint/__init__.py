@@ -1,1 +1,1 @@
-"""Sharded checkpoints that load on any layout, and exports that load without this package."""
+"""Sharded checkpoints that load on any backend, number of ranks and policy."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from precisionwrap.averages.ema import Average, Ema
-from precisionwrap.checkpoint.tensors import Piece, Reader
+from precisionwrap.checkpoint.tensors import FlatRange, Reader
 from precisionwrap.errors import CheckpointError, some
 from precisionwrap.policy import fields
 from precisionwrap.runtime.runtime import Runtime
@@ -21,9 +21,9 @@ def require_own(ema: Ema, runtime: Runtime) -> None:
         raise CheckpointError("ema is the average of another model. Give each model its own checkpoint.")
 
 
-def pieces(averages: list[Average]) -> dict[str, Piece]:
+def pieces(averages: list[Average]) -> dict[str, FlatRange]:
     return {
-        _key(index, shard): Piece(values, shard.shape, shard.start)
+        _key(index, shard): FlatRange(values, shard.shape, shard.start)
         for index, average in enumerate(averages)
         for shard, values in average.values.items()
         if shard.owner

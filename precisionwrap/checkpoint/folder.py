@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from precisionwrap.errors import CheckpointError
+from precisionwrap.internals.files import Draft, sync_folder, write_durably
 from precisionwrap.ranks.group import Group
 
 FORMAT = 3
@@ -74,7 +75,7 @@ def remove(path: Path) -> None:
     """Delete a checkpoint, or an unfinished one. Whatever else is in its folder stays, and then so does that."""
     if is_checkpoint(path):
         (path / MANIFEST).replace(_mark_of(path / _current_data(path)))
-        _sync_folder(path)
+        sync_folder(path)
     if is_unfinished(path):
         _delete_marked(path)
         with contextlib.suppress(OSError):
@@ -131,14 +132,17 @@ def _is_visible(data: Path) -> bool:
 
 
 def _commit(data: Path, manifest: Manifest) -> None:
-    path, mark = data.parent, _mark_of(data)
-    write_durably(mark, json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=1).encode())
+    path = data.parent
+    draft = Draft(path / MANIFEST, hidden=_mark_of(data))  # If this fails, the mark must stay.
+    with draft.stream:
+        draft.stream.write(json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=1).encode())
+        draft.finish()
     if earlier := _current_data(path):
         write_durably(_mark_of(path / earlier), b"")
-    _sync_folder(data)
-    mark.replace(path / MANIFEST)
-    _sync_folder(path)
-    _sync_folder(path.parent)
+    sync_folder(data)
+    draft.publish()
+    sync_folder(path)
+    sync_folder(path.parent)
 
 
 def _tidy(path: Path, was_there: bool) -> None:
@@ -181,23 +185,6 @@ def _fingerprint_together(data: Path, world: Group) -> dict[str, dict[str, int]]
     with world.together():
         mine = {name: _fingerprint(data / name) for name in names[world.rank :: world.size]}
     return {name: entry for part in world.gather(mine) for name, entry in part.items()}
-
-
-def write_durably(file: Path, content: bytes) -> None:
-    with file.open("wb") as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    """Make the names in it outlast a power cut. Disks that cannot do that refuse with all kinds of errors."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def verify(path: Path, world: Group) -> tuple[Manifest, Path]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precisionwrap.checkpoint.tensors import Piece, Reader
+from precisionwrap.checkpoint.tensors import FlatRange, Reader
 from precisionwrap.errors import CheckpointError, some
 from precisionwrap.internals.nested import map_tensors
 from precisionwrap.model_libraries import torchao
@@ -41,7 +41,7 @@ class OptimizerState:
                 "The optimizer holds none of this model's parameters. Build it after wrap_model."
             )
 
-    def collect(self) -> tuple[dict[str, Piece], dict[str, Any]]:
+    def collect(self) -> tuple[dict[str, FlatRange], dict[str, Any]]:
         """This rank's pieces of the elementwise state, and for each of its parameters the rest."""
         pieces, params = {}, {}
         for owner, _, shards in self._groups:
@@ -51,7 +51,7 @@ class OptimizerState:
                 moments, rest = split(owner.state.get(shard.param, {}), shard)
                 for key, moment in moments.items():
                     local = torchao.dequantised(shard.unwrap(moment))
-                    pieces[_key(shard, key)] = Piece(local.detach().reshape(-1), shard.shape, shard.start)
+                    pieces[_key(shard, key)] = FlatRange(local.detach().reshape(-1), shard.shape, shard.start)
                 for key, value in rest.items():
                     self._refuse_factored(owner, key, value)
                 other = map_tensors(lambda t: t.to("cpu", copy=True), map_tensors(shard.unwrap, rest))

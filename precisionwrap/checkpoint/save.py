@@ -16,11 +16,13 @@ from torch.optim import Optimizer
 from precisionwrap.averages.ema import Ema
 from precisionwrap.backends.base import is_distributed
 from precisionwrap.checkpoint import average, folder, frozen, module_state, tensors
-from precisionwrap.checkpoint.layout import Layout, export_layout
 from precisionwrap.checkpoint.optimizer_state import OptimizerState
-from precisionwrap.checkpoint.sources import dithered_dtypes
-from precisionwrap.checkpoint.tensors import Piece
+from precisionwrap.checkpoint.tensors import FlatRange
 from precisionwrap.errors import CheckpointError
+from precisionwrap.exporting.layout import Layout
+from precisionwrap.exporting.sources import dithered_dtypes
+from precisionwrap.exporting.trace import export_layout
+from precisionwrap.internals.files import write_durably
 from precisionwrap.internals.nested import tensors_in
 from precisionwrap.policy import as_plain
 from precisionwrap.policy.fields import dtype_name
@@ -96,7 +98,7 @@ def save(
         tensors.write(data, pieces | moment_pieces, world)
         with world.together():
             if world.rank == 0:
-                folder.write_durably(data / folder.STATE_FILE, content)
+                write_durably(data / folder.STATE_FILE, content)
 
     folder.publish(path, manifest, write, world)
 
@@ -147,21 +149,21 @@ def _with_python_numbers(value: Any) -> Any:
     return value
 
 
-def _model_pieces(runtime: Runtime, left_out: set[str]) -> tuple[dict[str, Piece], dict[str, Any]]:
+def _model_pieces(runtime: Runtime, left_out: set[str]) -> tuple[dict[str, FlatRange], dict[str, Any]]:
     pieces, index = {}, {}
     for shard in runtime.shards():
         saved = shard.name not in left_out
         index[shard.name] = {"shape": list(shard.shape), "saved": saved}
         if saved and shard.owner:
-            pieces[f"model.{shard.name}"] = Piece(shard.local, shard.shape, shard.start)
+            pieces[f"model.{shard.name}"] = FlatRange(shard.local, shard.shape, shard.start)
             if shard.hidden is not None:
-                pieces[f"hidden.{shard.name}"] = Piece(shard.hidden, shard.shape, shard.start)
+                pieces[f"hidden.{shard.name}"] = FlatRange(shard.hidden, shard.shape, shard.start)
     for plan in runtime.plan.buffers:
         if plan.saved_names:
             buffer = plan.get().detach()
             index[plan.name] = {"shape": list(buffer.shape), "saved": True}
             if runtime.ranks.all.rank == 0:
-                pieces[f"model.{plan.name}"] = Piece(buffer.reshape(-1), buffer.shape)
+                pieces[f"model.{plan.name}"] = FlatRange(buffer.reshape(-1), buffer.shape)
     return pieces, index
 
 

@@ -22,7 +22,7 @@ from precisionwrap.shards import arrangement
 
 
 @dataclass(frozen=True)
-class Piece:
+class FlatRange:
     """The elements from `start` on of a flattened tensor."""
 
     values: Tensor
@@ -38,7 +38,7 @@ class Piece:
             done += math.prod(sizes)
 
 
-def write(folder: Path, pieces: dict[str, Piece], world: Group) -> None:
+def write(folder: Path, pieces: dict[str, FlatRange], world: Group) -> None:
     """Each rank writes the pieces that it is given. Collective, and a failure is raised on all ranks."""
     try:
         with warnings.catch_warnings():
@@ -58,7 +58,7 @@ def write(folder: Path, pieces: dict[str, Piece], world: Group) -> None:
 
 
 class _Writing(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: dict[str, Piece]) -> None:
+    def __init__(self, pieces: dict[str, FlatRange]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._items, self._views = [], {}
         self._on_host = torch.empty(0)
@@ -99,7 +99,7 @@ class Reader:
     def read(self, key: str, start: int = 0, stop: int | None = None) -> Tensor:
         entry = self._entries[key]
         values = torch.empty((entry.size.numel() if stop is None else stop) - start, dtype=self.dtype(key))
-        boxes = list(Piece(values, entry.size, start).boxes())
+        boxes = list(FlatRange(values, entry.size, start).boxes())
         items = create_read_items_for_chunk_list(key, entry, [chunk for chunk, _ in boxes])
         self._storage.read_data(dcp.LoadPlan(items), _Reading([view for _, view in boxes])).wait()
         return values

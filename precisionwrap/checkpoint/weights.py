@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from precisionwrap.checkpoint.folder import Manifest
-from precisionwrap.checkpoint.sources import Dithered
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some
+from precisionwrap.exporting.sources import Dithered
 from precisionwrap.internals import modules, torch_private
 from precisionwrap.optim.state.restore import Conversions
 from precisionwrap.runtime.runtime import Runtime

@@ -12,11 +12,11 @@ from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from precisionwrap.auto import choose_backend
-from precisionwrap.checkpoint.export import export
 from precisionwrap.checkpoint.load import Checkpoint
 from precisionwrap.checkpoint.save import save
 from precisionwrap.clipping.clip import clip_grad_norm_
 from precisionwrap.errors import CheckpointError, PolicyError, warn
+from precisionwrap.exporting.write import export
 from precisionwrap.integrations import handover, trainer_folders, trl
 from precisionwrap.integrations.accelerate import PolicyAccelerator, remove_autocast
 from precisionwrap.integrations.trainer_folders import STATE_FOLDER, WEIGHTS_FOLDER

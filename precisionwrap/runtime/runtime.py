@@ -50,6 +50,7 @@ class Runtime:
         self.updates = 0  # how often any optimizer has updated the weights. It keys the rounding noise.
         # For `describe`: the optimizers that have been seen, and whether each is inside a wrapped one.
         self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, bool] = WeakKeyDictionary()
+        self.traced_layout: Any = None  # an export's, kept by exporting/trace.py while it holds
         self._statistics = RunningStatistics(model, plan, self.ranks.all)
         self._wide_sums = wide_sums.Scope(policy)
         self._frozen = FrozenWeights(backend.shards, policy)

@@ -47,6 +47,10 @@ class Tracer(torch_private.DispatchMode):
             elements = View(elements, shape, tensor.stride(), int(tensor.storage_offset()))
         return Arrangement(shape, elements)
 
+    def compute(self, sources: list[str], func: Any, args: Any, kwargs: Any) -> Any:
+        """Called in place of an operation that needs the values of these sources."""
+        raise NeedsValues(sources)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = tensors_in((args, kwargs))
@@ -69,7 +73,8 @@ class Tracer(torch_private.DispatchMode):
             parts = [self.arrangement(tensor) for tensor in followed]
             elements = Join(tuple(p.elements for p in parts), rows, tuple(p.numel // rows for p in parts))
         else:
-            raise NeedsValues([name for tensor in followed for name in self.arrangement(tensor).sources()])
+            sources = [name for tensor in followed for name in self.arrangement(tensor).sources()]
+            return self.compute(sources, func, args, kwargs)
         self._contents[result.untyped_storage()] = elements
         return result
 

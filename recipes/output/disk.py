@@ -12,7 +12,7 @@ import torch
 from precisionwrap import CheckpointError
 from precisionwrap.checkpoint import folder as checkpoint_folder
 from precisionwrap.checkpoint import tensors
-from precisionwrap.tools import Group
+from precisionwrap.tools import Group, write_durably
 from recipes.errors import RecipeError, explained, writing
 
 
@@ -24,7 +24,7 @@ def try_files(folder: Path) -> None:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             for file in (first, second):
-                checkpoint_folder.write_durably(file, b"trial")
+                write_durably(file, b"trial")
         with _trying("append to a file", folder), first.open("ab") as stream:
             stream.write(b"more")
         with _trying("rename a file", folder):
@@ -45,7 +45,7 @@ def _trying(action: str, folder: Path) -> AbstractContextManager[None]:
 def try_a_save(folder: Path, world: Group) -> None:
     """Save one number from each rank as a checkpoint, check it, and remove it. Collective."""
     path = world.from_rank_0(folder) / ".trial-save"
-    pieces = {"ranks": tensors.Piece(torch.ones(1), torch.Size([world.size]), world.rank)}
+    pieces = {"ranks": tensors.FlatRange(torch.ones(1), torch.Size([world.size]), world.rank)}
     try:
         checkpoint_folder.publish(path, {}, lambda data: tensors.write(data, pieces, world), world)
         checkpoint_folder.verify(path, world)

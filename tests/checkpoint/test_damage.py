@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import precisionwrap as pw
 from precisionwrap.checkpoint import folder
-from precisionwrap.checkpoint.tensors import Piece
+from precisionwrap.checkpoint.tensors import FlatRange
 from precisionwrap.errors import CheckpointError
 from tests.helpers import assert_identical, on_ranks, rank
 from tests.zoo import SMALL, train, wrapped_adamw
@@ -164,7 +164,7 @@ def test_boxes_cover_any_flat_range_exactly(shape, data):
     start = data.draw(st.integers(0, math.prod(shape)))
     stop = data.draw(st.integers(start, math.prod(shape)))
     whole, covered = torch.arange(math.prod(shape)).view(shape), 0
-    for chunk, view in Piece(torch.arange(start, stop), whole.shape, start).boxes():
+    for chunk, view in FlatRange(torch.arange(start, stop), whole.shape, start).boxes():
         assert torch.equal(
             view, whole[tuple(slice(o, o + s) for o, s in zip(chunk.offsets, chunk.sizes, strict=True))]
         )

@@ -13,8 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import precisionwrap as pw
-from precisionwrap.checkpoint import export, folder
+from precisionwrap.checkpoint import folder
 from precisionwrap.errors import CheckpointError
+from precisionwrap.exporting import write
 from tests.architectures import tiny_causal_lm
 from tests.exports import contents, on_rank_0
 from tests.failing_disk import failing_disk
@@ -80,7 +81,7 @@ def test_a_removal_that_is_killed_leaves_no_half_checkpoint(tmp_path):
 @pytest.mark.parametrize("limit", [10**9, 70_000], ids=["one file", "parts"])
 def test_an_export_that_is_killed_never_mixes_two_models(tmp_path, limit):
     old, new = (pw.wrap_model(tiny_causal_lm("llama", seed), "fp32") for seed in (1, 2))
-    with mock.patch.dict(export.LARGEST_FILE, transformers=limit):
+    with mock.patch.dict(write.LARGEST_FILE, transformers=limit):
         pw.export(old, tmp_path / "old")
         pw.export(new, tmp_path / "new")
         whole = [contents(tmp_path / "old"), contents(tmp_path / "new")]
@@ -102,7 +103,7 @@ def test_an_export_that_is_killed_never_mixes_two_models(tmp_path, limit):
 def test_an_export_writes_each_file_in_one_go(tmp_path):
     """A bucket mount uploads the whole of a file each time that it is closed."""
     model = pw.wrap_model(Dot(torch.ones(1000)), "fp32")
-    with mock.patch.object(export, "CHUNK", 10), failing_disk(tmp_path, 10) as disk:
+    with mock.patch.object(write, "CHUNK", 10), failing_disk(tmp_path, 10) as disk:
         pw.export(model, tmp_path)
     assert not disk.fired
 

@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import precisionwrap as pw
-from precisionwrap.checkpoint import export, layout
-from precisionwrap.checkpoint.export import export_checkpoint
+from precisionwrap.checkpoint.to_export import export_checkpoint
 from precisionwrap.errors import CheckpointError
+from precisionwrap.exporting import trace, write
 from tests.helpers import DEVICE, Dot, assert_identical, on_ranks, rank
 from tests.zoo import LLAMA, MODELS, llama, train, wrapped_adamw
 
@@ -97,7 +97,7 @@ class LargestTensor(TorchDispatchMode):
 def test_temporaries_do_not_grow_with_a_tensor(backend, tmp_path):
     values = torch.randn(50_000, generator=torch.Generator().manual_seed(0))
     model = pw.wrap_model(Dot(values), "bf16_master24", backend)
-    with mock.patch.object(export, "CHUNK", 4096), LargestTensor() as largest:
+    with mock.patch.object(write, "CHUNK", 4096), LargestTensor() as largest:
         pw.export(model, tmp_path, "fp32")
     assert largest.elements == 4096
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors")["w"], values, rtol=2**-15, atol=0)
@@ -107,10 +107,10 @@ def test_the_layout_is_traced_again_only_when_the_model_has_changed(tmp_path):
     model = llama()
     model.register_buffer("counts", torch.zeros(2))
     model = pw.wrap_model(model, "bf16_sr")
-    with mock.patch.object(layout, "_saved_tensors", wraps=layout._saved_tensors) as trace:
+    with mock.patch.object(trace, "_saved_tensors", wraps=trace._saved_tensors) as traced:
         for _ in range(2):
             pw.save_checkpoint(tmp_path / "saved", model)
-        assert trace.call_count == 1
+        assert traced.call_count == 1
     model.counts = torch.ones(3, device=DEVICE)
     pw.save_checkpoint(tmp_path / "saved", model)
     export_checkpoint(tmp_path / "saved", tmp_path / "model")

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file
 
 import precisionwrap as pw
-from precisionwrap.checkpoint.export import export_checkpoint
+from precisionwrap.checkpoint.to_export import export_checkpoint
 from tests.checkpoint.test_resume import everything
 from tests.helpers import assert_identical, on_ranks, rank
 

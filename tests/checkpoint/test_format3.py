@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 import precisionwrap as pw
-from precisionwrap.checkpoint.export import export_checkpoint
 from precisionwrap.checkpoint.load import Checkpoint
+from precisionwrap.checkpoint.to_export import export_checkpoint
 from precisionwrap.runtime.runtime import runtime_of
 from tests.checkpoint.stored_run import POLICIES, build, step
 from tests.checkpoint.test_resume import everything

@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import precisionwrap as pw
-from precisionwrap.checkpoint import export
-from precisionwrap.checkpoint.export import export_checkpoint
+from precisionwrap.checkpoint.to_export import export_checkpoint
 from precisionwrap.errors import CheckpointError
+from precisionwrap.exporting import write
 from tests import adapters
 from tests.adapters import adapted, check_adapter_export
 from tests.architectures import (
@@ -42,7 +42,7 @@ from tests.helpers import on_ranks, rank
 
 @on_ranks(("fsdp1", 3), "fsdp2")
 def test_experts_leave_and_enter_shards_in_small_pieces(backend, tmp_path):
-    with mock.patch.object(export, "CHUNK", 512):  # Pieces then end inside rows, experts and shards.
+    with mock.patch.object(write, "CHUNK", 512):  # Pieces then end inside rows, experts and shards.
         check_export(tiny_causal_lm("mixtral"), tmp_path, backend)
 
 
@@ -366,7 +366,7 @@ def test_an_export_replaces_an_earlier_model_in_any_number_of_files(tmp_path):
         (tmp_path / name).write_text("mine")
     tiny_causal_lm("llama").save_pretrained(tmp_path, max_shard_size="20KB")
     for seed, limit, count in ((1, 10**9, 1), (2, 30_000, 5), (3, 70_000, 2), (4, 10**9, 1)):
-        with mock.patch.dict(export.LARGEST_FILE, transformers=limit):
+        with mock.patch.dict(write.LARGEST_FILE, transformers=limit):
             pw.export(pw.wrap_model(tiny_causal_lm("llama", seed), "fp32"), tmp_path)
         assert_holds(tiny_causal_lm("llama", seed).state_dict())
         assert len(list(tmp_path.glob("model-*"))) == (count if count > 1 else 0)

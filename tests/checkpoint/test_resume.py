@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import precisionwrap as pw
-from precisionwrap.checkpoint.export import export_checkpoint
 from precisionwrap.checkpoint.tensors import Reader
+from precisionwrap.checkpoint.to_export import export_checkpoint
 from precisionwrap.errors import PrecisionWarning
 from precisionwrap.policy.sources import preset_names
 from precisionwrap.runtime.runtime import runtime_of

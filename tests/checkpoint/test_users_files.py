@@ -13,7 +13,7 @@ from torch.distributed.checkpoint import filesystem
 
 import precisionwrap as pw
 from precisionwrap.checkpoint import folder
-from precisionwrap.checkpoint.export import export_checkpoint
+from precisionwrap.checkpoint.to_export import export_checkpoint
 from precisionwrap.errors import CheckpointError
 from tests.exports import contents
 from tests.helpers import Dot, assert_identical, on_ranks

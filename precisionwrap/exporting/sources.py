@@ -1,11 +1,10 @@
 """Where an export's values come from: a live model's shards, or a checkpoint."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some
 from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.runtime.runtime import Runtime
@@ -73,7 +72,7 @@ class LiveSource:
 
     def specs(self, names: list[str]) -> dict[str, Spec]:
         plans = [self._plans[name] for name in names]
-        _refuse_absent([plan.name for plan in plans if plan.opaque], "are quantised tensor subclasses")
+        refuse_absent([plan.name for plan in plans if plan.opaque], "are quantised tensor subclasses")
         return {plan.name: spec_of(plan) for plan in plans}
 
     def read(self, name: str, start: int, stop: int) -> Values:
@@ -94,35 +93,7 @@ class LiveSource:
         return shard.gather_range(piece, self._world, start, stop) if self._is_sharded else piece[start:stop]
 
 
-class CheckpointSource:
-    def __init__(self, reader: Reader, index: dict[str, Any], dithered: Dithered, draw: Draw) -> None:
-        """`index` is the manifest's `tensors`."""
-        self._reader, self._index, self.dithered, self.draw = reader, index, dithered, draw
-        self._held: dict[str, Tensor] = {}
-
-    def specs(self, names: list[str]) -> dict[str, Spec]:
-        _refuse_absent(
-            [name for name in names if not self._index[name]["saved"]], "were left out of the checkpoint"
-        )
-        specs = {}
-        for name in names:
-            has_elements = f"model.{name}" in self._reader
-            dtype = self._reader.dtype(f"model.{name}") if has_elements else torch.float32
-            specs[name] = Spec(torch.Size(self._index[name]["shape"]), dtype)
-        return specs
-
-    def read(self, name: str, start: int, stop: int) -> Values:
-        keys = f"model.{name}", f"hidden.{name}"
-        if keys[0] not in self._held:
-            # torch loads a rank's whole part of a tensor for any range of it, so hold one tensor at a time.
-            self._held.clear()
-            self._held.update({key: self._reader.read(key) for key in keys if key in self._reader})
-        stored = self._held[keys[0]][start:stop]
-        hidden = self._held[keys[1]][start:stop] if keys[1] in self._held else None
-        return Values(stored, full_precision(stored, hidden))
-
-
-def _refuse_absent(names: list[str], why: str) -> None:
+def refuse_absent(names: list[str], why: str) -> None:
     if names:
         raise CheckpointError(
             f"{some(names)} {why}, so the export would be incomplete. Export a model with plain weights."

@@ -9,20 +9,19 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.checkpoint import folder
-from precisionwrap.checkpoint.export_folder import ExportFolder, safetensors_header, split_file
-from precisionwrap.checkpoint.layout import Layout, export_layout, saved_layout
-from precisionwrap.checkpoint.load import read_state
-from precisionwrap.checkpoint.sources import CheckpointSource, LiveSource, Source, Spec
-from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError, some
+from precisionwrap.exporting.folder import ExportFolder
+from precisionwrap.exporting.layout import Layout
+from precisionwrap.exporting.safetensors_format import safetensors_header, split_file
+from precisionwrap.exporting.sources import LiveSource, Source, Spec
+from precisionwrap.exporting.trace import export_layout
 from precisionwrap.model_libraries import diffusers, peft, transformers_files
 from precisionwrap.numerics.noise import chunks
 from precisionwrap.policy import fields
 from precisionwrap.ranks.group import Group
 from precisionwrap.runtime.runtime import runtime_of
 from precisionwrap.shards.arrangement import Arrangement
-from precisionwrap.shards.values import Draw, narrow
+from precisionwrap.shards.values import narrow
 
 CHUNK = 1 << 22  # elements at a time, which bounds the temporaries
 LARGEST_FILE = {"transformers": transformers_files.LARGEST_FILE, "diffusers": diffusers.LARGEST_FILE}
@@ -38,25 +37,12 @@ def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | 
     runtime = runtime_of(model)
     runtime.backend.meetings.meet("export()")
     runtime.plan.notice_buffers(runtime.model)
-    _write(Path(path).expanduser(), export_layout(runtime), LiveSource(runtime), dtype, runtime.ranks.all)
+    write_export(
+        Path(path).expanduser(), export_layout(runtime), LiveSource(runtime), dtype, runtime.ranks.all
+    )
 
 
-def export_checkpoint(
-    checkpoint: str | os.PathLike[str], path: str | os.PathLike[str], dtype: torch.dtype | str | None = None
-) -> None:
-    """What `export` would have written when the checkpoint was saved, in one process and without the model."""
-    if dtype is not None:
-        fields.dtype("dtype", dtype)  # before the long wait for the checksums
-    world = Group(torch.device("cpu"))
-    manifest, data = folder.verify(Path(checkpoint), world)
-    state = read_state(data)
-    layout = saved_layout(manifest, state["computed"])
-    draw = Draw(manifest["policy"]["seed"], state["updates"])
-    source = CheckpointSource(Reader(data), manifest["tensors"], state["dithered"], draw)
-    _write(Path(path).expanduser(), layout, source, dtype, world, state["files"])
-
-
-def _write(
+def write_export(
     path: Path,
     layout: Layout,
     source: Source,

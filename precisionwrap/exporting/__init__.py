@@ -1,0 +1,1 @@
+"""`export`: files that the model's own library loads. The folder cannot take the function's name."""
