@@ -20,6 +20,8 @@ def test_the_wheel_runs_away_from_the_checkout(tmp_path):
         "recipes",
     }
     assert all((site / "precisionwrap/codegen" / name).is_file() for name in ("native.c", "gpu.triton"))
+    templates = "precisionwrap/diagnostics/pages/templates"
+    assert sorted(os.listdir(site / templates)) == sorted(os.listdir(ROOT / templates))
     command = [
         sys.executable,
         "-m",

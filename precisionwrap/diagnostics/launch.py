@@ -18,9 +18,9 @@ import numpy as np
 
 from precisionwrap.diagnostics import trace
 from precisionwrap.diagnostics.checks import caveats, diagnose
-from precisionwrap.diagnostics.handover import PATIENCE, Watch, wait_for
 from precisionwrap.diagnostics.names import count
 from precisionwrap.diagnostics.pages.doctor import Report
+from precisionwrap.diagnostics.rendezvous import PATIENCE, Watch, wait_for
 from precisionwrap.diagnostics.run import DoctorError, Run
 
 _STARTUP = Path(__file__).parent / "startup"

@@ -6,9 +6,9 @@ import numpy as np
 
 from precisionwrap.diagnostics.checks.finding import Finding
 from precisionwrap.diagnostics.formats import HALVES
-from precisionwrap.diagnostics.handover import OVERTIME
 from precisionwrap.diagnostics.names import count
 from precisionwrap.diagnostics.records import Origin
+from precisionwrap.diagnostics.rendezvous import OVERTIME
 from precisionwrap.diagnostics.run import Run, Series
 
 _PLACES = {

@@ -7,7 +7,8 @@ import numpy as np
 from precisionwrap.diagnostics.compare import Comparison
 from precisionwrap.diagnostics.names import by_layer
 from precisionwrap.diagnostics.pages import plots
-from precisionwrap.diagnostics.pages.markup import Markup, document, notes_section, paragraph, table, tag
+from precisionwrap.diagnostics.pages.render import render
+from precisionwrap.diagnostics.pages.terminal import paragraph
 
 _SETUP = ("script", "backend", "ranks", "device", "torch", "optimizer", "deterministic")
 
@@ -20,26 +21,19 @@ def text(result: Comparison, page: Path) -> str:
 
 def html(result: Comparison, folders: tuple[Path, Path]) -> str:
     a, b = result.pair.a, result.pair.b
-    setup = [(key, a.setup.get(key, ""), b.setup.get(key, "")) for key in _SETUP]
-    return document(
-        f"Compare: {folders[0].name} and {folders[1].name}",
-        tag("div", "precisionwrap compare", class_="faint"),
-        tag("h1", "The runs are the same" if result.same else "The runs differ"),
-        tag(
-            "article",
-            tag("p", result.verdict),
-            table(result.facts()),
-            class_="good" if result.same else "error",
-        ),
-        notes_section(result.notes()),
-        _divergence(result),
-        plots.curves({"A": (a.loss, a.grad_norm), "B": (b.loss, b.grad_norm)}),
-        tag("h2", "The two runs"),
-        table([("", tag("b", "A"), tag("b", "B")), ("folder", *(folder.name for folder in folders)), *setup]),
+    return render(
+        "comparison.html",
+        result=result,
+        folders=folders,
+        notes=result.notes(),
+        divergence=_divergence(result),
+        loss=plots.LineChart({"A": a.loss, "B": b.loss}),
+        grad_norm=plots.LineChart({"A": a.grad_norm, "B": b.grad_norm}),
+        setup=[(key, a.setup.get(key, ""), b.setup.get(key, "")) for key in _SETUP],
     )
 
 
-def _divergence(result: Comparison) -> Markup:
+def _divergence(result: Comparison) -> plots.HeatMap:
     tables = [distances for distances in result.distances if distances.kind != "output"]
     names = tables[0].names
     distance = np.max([distances.distance for distances in tables], axis=0)
@@ -52,12 +46,6 @@ def _divergence(result: Comparison) -> Markup:
         for row, members in enumerate(layers.values()):
             if first is None and any(f"{name}.".startswith(f"{parting.name}.") for name in members):
                 first = row, parting.step - 1
-    title = "Divergence by layer and step"
-    caption = (
-        "The largest relative difference in a layer's weights, gradients or updates: stronger is larger, "
-        "from 1e-7 to 1. Red is more than rounding explains, and a frame marks where the runs first part."
-    )
-    by_row = (np.array([values[own].max(axis=0) for own in rows]) for values in (distance, beyond))
-    return plots.figure(
-        title, caption, plots.heat_map(title, list(layers), next(by_row), next(by_row), first)
-    )
+    largest = np.array([distance[own].max(axis=0) for own in rows])
+    any_beyond = np.array([beyond[own].any(axis=0) for own in rows])
+    return plots.HeatMap(list(layers), largest, any_beyond, first)

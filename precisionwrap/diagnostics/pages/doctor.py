@@ -7,7 +7,8 @@ from precisionwrap.diagnostics.checks.finding import Finding
 from precisionwrap.diagnostics.checks.updates import lost_counts
 from precisionwrap.diagnostics.names import by_layer, count, grouped
 from precisionwrap.diagnostics.pages import plots
-from precisionwrap.diagnostics.pages.markup import Markup, document, notes_section, paragraph, table, tag
+from precisionwrap.diagnostics.pages.render import render
+from precisionwrap.diagnostics.pages.terminal import paragraph
 from precisionwrap.diagnostics.run import Run
 from precisionwrap.errors import some
 
@@ -41,20 +42,18 @@ class Report:
         return "\n".join(lines)
 
     def html(self) -> str:
-        run = self.run
-        return document(
-            f"Doctor: {self.script}",
-            tag("div", "precisionwrap doctor", class_="faint"),
-            tag("h1", self.headline),
-            tag("p", self._setup(), class_="faint"),
-            *(
-                tag("article", "This run is incomplete. ", problem, class_="error")
-                for problem in self.problems
-            ),
-            *(_card(finding, self._new_lines(finding)) for finding in self.findings),
-            notes_section(self.notes),
-            plots.curves({"": (run.loss, run.grad_norm)}),
-            self._lost_updates(),
+        return render(
+            "doctor.html",
+            report=self,
+            setup=self._setup(),
+            cards=[
+                (finding, grouped(finding.tensors), self._new_lines(finding)) for finding in self.findings
+            ],
+            shown=_SHOWN,
+            notes=self.notes,
+            loss=plots.LineChart({"": self.run.loss}),
+            grad_norm=plots.LineChart({"": self.run.grad_norm}),
+            lost_shares=self._lost_shares(),
         )
 
     def _new_lines(self, finding: Finding) -> list[str]:
@@ -76,31 +75,10 @@ class Report:
             f"stored in {stored}, computed in {compute}"
         )
 
-    def _lost_updates(self) -> Markup:
+    def _lost_shares(self) -> dict[str, float]:
+        """For each layer, the share of its sampled updates that were rounded away."""
         counts = lost_counts(self.run)
-        shares = {
+        return {
             layer: sum(counts[name][0] for name in names) / sum(counts[name][1] for name in names)
             for layer, names in by_layer(counts).items()
         }
-        title = "Lost updates by layer"
-        caption = "Sampled updates that were rounded away. Rounding without bias loses none."
-        plot = plots.bars(title, shares) if shares else tag("p", "No update was seen.", class_="faint")
-        return plots.figure(title, caption, plot)
-
-
-def _card(finding: Finding, lines: list[str]) -> Markup:
-    code = [tag("pre", *(tag("code", line) for line in lines))] if lines else []
-    items = [tag("li", tag("code", name)) for name in grouped(finding.tensors)]
-    where = [tag("ul", *items[:_SHOWN])]
-    if rest := items[_SHOWN:]:
-        where.append(tag("details", tag("summary", f"{len(rest)} more"), tag("ul", *rest)))
-    rows = [("Where", tag("div", *where))] if items else []
-    return tag(
-        "article",
-        tag("h3", finding.code, tag("small", finding.severity)),
-        tag("p", finding.message),
-        table([*rows, ("By hand", finding.fix), ("As a policy", finding.policy_fix)]),
-        *code,
-        class_=finding.severity,
-        id=finding.code,
-    )

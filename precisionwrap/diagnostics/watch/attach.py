@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from precisionwrap.diagnostics.handover import Watch, wait_for
+from precisionwrap.diagnostics.rendezvous import Watch, wait_for
 from precisionwrap.diagnostics.watch.recorder import rank_and_world
 from precisionwrap.diagnostics.watch.watcher import Watcher
 from precisionwrap.ranks import shutdown

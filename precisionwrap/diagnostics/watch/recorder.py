@@ -16,9 +16,9 @@ from precisionwrap.diagnostics.records import Framework, Record
 from precisionwrap.diagnostics.watch import internals, rounding, sampling, script, updates
 from precisionwrap.diagnostics.watch.averages import AverageWatch
 from precisionwrap.diagnostics.watch.collectives import GatherWatch, note_sum
-from precisionwrap.diagnostics.watch.early import EarlyWatch
 from precisionwrap.diagnostics.watch.forward import ForwardWatch
 from precisionwrap.diagnostics.watch.gradients import GradientWatch
+from precisionwrap.diagnostics.watch.in_backward import InBackwardWatch
 from precisionwrap.diagnostics.watch.inventory import Inventory, on_the_heap
 from precisionwrap.diagnostics.watch.loss import half_parts
 from precisionwrap.internals.nested import tensors_in
@@ -49,7 +49,7 @@ class Recorder:
         self.gathers = GatherWatch(guard)
         self.rounding = rounding.RoundingWatch()
         self.averages = AverageWatch(self.inventory)
-        self.early = EarlyWatch()
+        self.in_backward = InBackwardWatch()
         self.record = Record(0, 0, 1)
         self.optimizers: dict[Optimizer, _Known] = {}
         self.described: set[str] = set()
@@ -109,7 +109,7 @@ class Recorder:
         divisor = self.gradients.before_step(record, optimizer, held)
         # The first optimizer's record also covers the weights that none holds.
         sampled = weights if known.number == 1 else held
-        record.samples = updates.sample_before(sampled, groups, divisor, self.early.looks)
+        record.samples = updates.sample_before(sampled, groups, divisor, self.in_backward.looks)
         declared = rounding.declared(optimizer, held)
         for name, sample in record.samples.items():
             sample.rounding = declared.get(name)
@@ -118,7 +118,7 @@ class Recorder:
                 record.specs[name] = weights[name].spec(self.inventory.autocast)
             if self.half_sums and (compute := weights[name].piece.compute) in sampling.HALVES:
                 sample.summed_in = dtype_name(compute)
-        self.rounding.before_step(record, held, self.early.snapshots)
+        self.rounding.before_step(record, held, self.in_backward.snapshots)
         if known.number == 1:
             self.averages.before_step(record)
         if step == 1:
@@ -128,7 +128,7 @@ class Recorder:
     def after_step(self, optimizer: Optimizer) -> None:
         updates.sample_after(self.inventory.weights, self.record.samples, optimizer)
         self.rounding.after_step(self.record, optimizer)
-        self.early.forget(updates.groups_of(optimizer))
+        self.in_backward.forget(updates.groups_of(optimizer))
         self._send()
 
     def idle_weights(self) -> dict[str, int]:

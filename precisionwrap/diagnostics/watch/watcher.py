@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from precisionwrap.backends import observe
 from precisionwrap.diagnostics import records
-from precisionwrap.diagnostics.handover import OVERTIME
+from precisionwrap.diagnostics.rendezvous import OVERTIME
 from precisionwrap.diagnostics.watch import internals, updates
 from precisionwrap.diagnostics.watch.recorder import Optimizer, Recorder, rank_and_world
 from precisionwrap.internals import versions
@@ -68,7 +68,7 @@ class Watcher:
             self._wrap(module, "clip_grad_value_", self._clip_by_value)
         self._wrap(*observe.SHARDED_CLIP, self._sharded_clip)
         self._wrap(
-            EarlyStep, "update", _preceded(guard(lambda _, *args: recorder.early.before_update(*args)))
+            EarlyStep, "update", _preceded(guard(lambda _, *args: recorder.in_backward.before_update(*args)))
         )
         self._wrap(dist, "all_reduce", _preceded(guard(recorder.before_all_reduce)))
         for name in versions.GATHERS:

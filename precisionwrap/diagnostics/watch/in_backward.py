@@ -12,7 +12,7 @@ from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 
 
-class EarlyWatch:
+class InBackwardWatch:
     """Its dicts are keyed by a parameter's id, since the first backward comes before weights have names."""
 
     def __init__(self) -> None:
