@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from precisionwrap.backends import Backend
+from precisionwrap.backends.single import Single
 from precisionwrap.describe.footprint import Footprint, amount
 from precisionwrap.plan.plan import make_plan
 from precisionwrap.policy import BackendConfig, Policy
@@ -66,7 +66,7 @@ def _why_sharding_is_asked(
 
 
 def _state_bytes(config: BackendConfig, model: nn.Module, policy: Policy) -> int:
-    footprint = Footprint(make_plan(model, policy, config), policy, config, Backend, ranks=1, shard_count=1)
+    footprint = Footprint(make_plan(model, policy, config), policy, config, Single, ranks=1, shard_count=1)
     return sum(size.whole for size in footprint.state(micro_batches=1).values())
 
 

@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.auto import Chosen, choose_backend
 from precisionwrap.averages import stock_averages
-from precisionwrap.backends import backend_class, forbid_outer_ddp, has_float8, refuse_parallel
+from precisionwrap.backends.choice import backend_class
+from precisionwrap.backends.foreign import forbid_outer_ddp, refuse_parallel
 from precisionwrap.clipping import torch_clip
 from precisionwrap.clipping.norm import require_exact_norm
 from precisionwrap.errors import PolicyError, warn
@@ -21,9 +22,10 @@ from precisionwrap.plan.plan import Plan, make_plan, start_like
 from precisionwrap.policy import BackendConfig, Policy, as_plain
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_policy, read_backend
+from precisionwrap.ranks.devices import has_float8
 from precisionwrap.ranks.group import Group
 from precisionwrap.ranks.startup import connect
-from precisionwrap.reduce.native import Reduction
+from precisionwrap.reduce.choice import reducer_for
 from precisionwrap.runtime import moves, registry
 from precisionwrap.runtime.casting import install_casts
 from precisionwrap.runtime.entry import check_methods, install_entries
@@ -106,8 +108,7 @@ def wrap(
     install_casts(plan, policy, world.device)
 
     # One unit is whole at a time, and files are read after sharding, when each rank knows its ranges.
-    reduction = Reduction(policy.reduce_dtype, world, ordered=policy.reproducible)
-    wrapper = backend_class(config.name)(model, config, reduction, mesh)
+    wrapper = backend_class(config.name)(model, config, reducer_for(policy, world), mesh)
     wrapper.adjust(plan)
     shards = {}
     for unit in plan.units:
@@ -120,6 +121,7 @@ def wrap(
     # No way round: the user's own object enters the policy too, and what would ignore the policy is refused.
     runtime = Runtime(model, policy, plan, wrapper)
     runtime.gradients.loop_clips = framework_clips
+    registry.register(runtime)
     install_entries(runtime, methods)
     moves.guard(runtime)
     watch_stock_optimizers()

@@ -42,9 +42,8 @@ class WrappedModel(nn.Module):
         runtime = self._runtime
         if name == "module" and not hasattr(runtime.model, name):  # as on torch's DDP
             return runtime.model
-        return entry.under_policy(
-            runtime, name, getattr(runtime.model, name)
-        )  # other code may replace an entry
+        # Other code may have replaced one of the model's entries, so what is found gets an entry of its own.
+        return entry.under_policy(runtime, name, getattr(runtime.model, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "forward":

@@ -35,7 +35,7 @@ def test_16_micro_batches_need_no_more_memory_and_no_sync_sends_nothing(backend)
     for _ in range(2):  # DDP rebuilds its buckets in the second
         model.zero_grad()
         model(torch.ones(8, device=DEVICE)).backward()
-    sums = runtime_of(model).gradients.accumulator.sums
+    sums = runtime_of(model).gradients.micro_batches.sums
     with pw.no_sync(model), collectives() as seen:
         for count in range(2, 40):
             model(torch.ones(8, device=DEVICE)).backward()

@@ -1,6 +1,6 @@
-"""The interface of a backend, and with it the backend of one process."""
+"""What the rest of the package expects of a backend."""
 
-import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,18 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from precisionwrap.backends.autograd_hooks import hook_outputs, weak_hook
 from precisionwrap.backends.cast_on_access import Caster
 from precisionwrap.backends.changes import Changes
-from precisionwrap.backends.edits import Edits, refuse_lost
-from precisionwrap.errors import PolicyError, StateDictError
-from precisionwrap.internals import torch_private
-from precisionwrap.internals.nested import tensors_in
+from precisionwrap.backends.edits import Edits
+from precisionwrap.errors import StateDictError
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import BackendConfig
 from precisionwrap.ranks.meeting import Meetings
 from precisionwrap.ranks.purposes import Ranks
-from precisionwrap.reduce.native import Reduction
-from precisionwrap.reduce.ordered import Bucket, OrderedSum
+from precisionwrap.reduce.interface import Bucket, Reducer
 from precisionwrap.shards.shard import Shard
 
 
@@ -36,23 +34,25 @@ class Root(nn.Module):
         return call()
 
 
-class Backend:
-    """Holds every weight whole, and casts it on access. The others override what they do differently.
+class Backend(ABC):
+    """Decides where a model's weights and gradients lie on the ranks, and hands forward its compute copies.
 
     `wrap_model` calls `place` for each unit, inner before outer, and then `finish`. From then on the backend
     calls `on_backward` whenever autograd reaches the model, by any route, before a gradient is written.
     """
 
     is_sharded: ClassVar[bool] = False
-    keeps_shapes: ClassVar[bool] = True
+    keeps_shapes: ClassVar[bool] = (
+        True  # whether a stored parameter has the shape that it had before wrapping
+    )
     keeps_gradient_memory: ClassVar[bool] = False  # even after `.grad` is set to `None`
     to_plain: Any = None  # a function, if modules cannot use a whole weight as it is stored
 
     def __init__(
-        self, model: nn.Module, config: BackendConfig, reduction: Reduction, mesh: DeviceMesh | None
+        self, model: nn.Module, config: BackendConfig, reducer: Reducer, mesh: DeviceMesh | None
     ) -> None:
-        self.model, self.config, self.reduction = model, config, reduction
-        self.ranks, self.device = Ranks.unsharded(reduction.world), reduction.world.device
+        self.model, self.config, self.reducer = model, config, reducer
+        self.ranks, self.device = Ranks.unsharded(reducer.group), reducer.group.device
         self.root: nn.Module = Root(model)
         self.meetings = Meetings(self.ranks.all)
         self.edits = Edits()
@@ -60,10 +60,8 @@ class Backend:
         self.on_backward: Callable[[], None] = lambda: None
         self.shards: list[Shard] = []
         self.description = config.name
-        self.ordered = OrderedSum(self.ranks.all, self._show_gradients) if reduction.ordered else None
         self.reached: set[TensorPlan] = set()  # the parameters that this backward has a gradient for
         self.changes = Changes()
-        self._forward_reached: object | None = None  # a token of the forward that this backward has reached
 
     @property
     def is_alone(self) -> bool:
@@ -76,18 +74,17 @@ class Backend:
     def adjust(cls, plan: Plan) -> None:
         """Add this backend's own limits to the plan."""
 
+    @abstractmethod
     def place(self, unit: Unit) -> list[Shard]:
         """Shard a unit whose tensors have just been given memory. Returns a shard for each parameter."""
-        return [self._whole(tensor) for tensor in unit.params]
 
     def finish(self, shards: list[Shard]) -> None:
         self.shards = shards
-        for shard in shards:
-            if shard.plan.trainable:
-                shard.param.register_hook(weak_hook(self._gradient_reaches, shard.plan))
-        if self.ordered:
-            trainable = [shard for shard in shards if shard.plan.trainable]
-            self.ordered.add_whole([shard for shard in trainable if shard.plan.whole or not self.is_sharded])
+        trainable = [shard for shard in shards if shard.plan.trainable]
+        for shard in trainable:
+            shard.param.register_hook(weak_hook(self._gradient_reaches, shard.plan))
+        self._outside_units = [shard for shard in trainable if shard.plan.whole or not self.is_sharded]
+        self.reducer.attach(trainable, self._outside_units, self._show_gradients, self.meetings)
 
     # Forward
 
@@ -99,9 +96,9 @@ class Backend:
         self._after_forward(output)
         return output
 
+    @abstractmethod
     def can_use(self, shard: Shard) -> bool:
         """Whether a module that read this weight now would get something that it can compute with."""
-        return True
 
     def require_own_part(self, tensor: Tensor, shard: Shard) -> None:
         """Raise if a saved tensor is one rank's part of a whole, and not the part that this rank holds."""
@@ -142,14 +139,11 @@ class Backend:
     def begin_backward(self, sync: bool) -> None:
         """Called before the first gradient is written. Without `sync`, gradients may stay local."""
         self.reached.clear()
-        self._forward_reached = None
-        if self.ordered:
-            self.ordered.begin(sync)
+        self.reducer.begin(sync)
 
+    @abstractmethod
     def final_gradients(self, unit: Unit, shards: list[Shard]) -> list[Shard]:
         """Of a unit that backward has left for good, the shards whose gradients are complete and averaged."""
-        # A weight that is also used outside its unit gets its gradient later.
-        return [] if self.ordered else [shard for shard in shards if shard.plan in self.reached]
 
     @contextmanager
     def using_up(self, unit: Unit, shards: list[Shard]) -> Iterator[None]:
@@ -158,9 +152,9 @@ class Backend:
 
     def collect(self) -> None:
         """Called when autograd has written all that it will."""
-        if self.ordered:
-            self.ordered.end()
+        self.reducer.collect()
 
+    @abstractmethod
     def reduce(self) -> None:
         """Finish averaging gradients over ranks, at the end of a backward that began with `sync`."""
 
@@ -169,41 +163,28 @@ class Backend:
 
     def abandon_backward(self) -> None:
         """Be ready for a forward, after a backward that raised. What is in `.grad` no longer matters."""
-        if self.ordered:
-            self.ordered.abandon()
+        self.reducer.abandon()
 
-    def forget_sums(self) -> None:
-        """Called when the gradients have been stepped."""
-        if self.ordered:
-            self.ordered.forget()
-
-    @torch_private.never_compiled
+    @abstractmethod
     def _after_forward(self, output: Any) -> None:
-        if self.edits.is_first or self.ranks.all.size == 1:  # otherwise the step raises, on all ranks
-            refuse_lost(self.edits.take_lost())
-        # The weights' own hooks would do, but under reentrant checkpointing they see only inner backwards.
+        """Report changes to weights that were lost, and have a backward from `output` call `on_backward`."""
+
+    def _follow_output(self, output: Any) -> None:
         hook_outputs(output, partial(self._output_reached, object(), self.changes.now))
 
     def _output_reached(self, forward: object, time: int, _: Tensor | None = None) -> None:
         self.on_backward()
         self.changes.reach(time)
-        if self.ordered and self.ordered.is_open:
-            if self._forward_reached not in (None, forward):
-                raise PolicyError(
-                    "This loss comes from several calls of the model, whose gradients each backend would add in "
-                    "its own order, so reproducible cannot hold. Make the calls inside one method of the model, "
-                    "and name it in wrap_model(..., methods=[...])."
-                )
-            self._forward_reached = forward
+        self.reducer.note_forward(forward)
 
     def _gradient_reaches(self, tensor: TensorPlan) -> None:
         """Autograd is about to write to a stored parameter."""
         self.on_backward()
         self.reached.add(tensor)
-        if self.ordered and self.ordered.is_open:
+        if self.reducer.is_open:
             if not self.is_sharded:  # among FSDP's collectives, ranks might send at different points
-                self.ordered.send_what_is_written()
-            self.ordered.note_write(tensor)
+                self.reducer.send_what_is_written()
+            self.reducer.note_write(tensor)
 
     def _show_gradients(self, bucket: Bucket, flat: Tensor | None) -> None:
         """Make each `.grad` in the bucket a view of `flat`, or `None`."""
@@ -229,35 +210,3 @@ class Backend:
 def is_distributed(tensor: Tensor) -> bool:
     """Whether it is one of torch's tensors that hold only this rank's part. It imports none of them."""
     return any(kind.__module__.startswith("torch.distributed") for kind in type(tensor).__mro__)
-
-
-def hook_outputs(output: Any, hook: Callable[[Tensor], None]) -> None:
-    """Have `hook` called, perhaps several times, when backward reaches any tensor in `output`."""
-    if not torch.is_grad_enabled():
-        return
-    for tensor in tensors_in(output):
-        # A view loses its hooks when it is changed in place, as by `out += x`, while its base keeps them.
-        for hooked in (tensor, _base_to_hook(tensor)):
-            if hooked is not None and hooked.grad_fn is not None:
-                hooked.register_hook(torch.utils.hooks.unserializable_hook(hook))
-
-
-def _base_to_hook(tensor: Tensor) -> Tensor | None:
-    base = tensor._base
-    if base is None or base.grad_fn is None:
-        return None
-    # A recomputation may return a view of what the first forward made, which backward reaches much later.
-    is_older = torch_private.in_backward() and torch_private.will_execute(base.grad_fn)
-    return None if is_older else base
-
-
-def weak_hook(method: Callable[[Any], None], argument: Any) -> Callable[[Tensor | None], None]:
-    """A gradient hook for a parameter. The garbage collector cannot see through torch's C++ objects, so a
-    hook that held its backend would keep the model alive for ever."""
-    method_ref, argument_ref = weakref.WeakMethod(method), weakref.ref(argument)
-
-    def hook(grad: Tensor | None) -> None:
-        if grad is not None and (alive := method_ref()) is not None:
-            alive(argument_ref())
-
-    return torch.utils.hooks.unserializable_hook(hook)

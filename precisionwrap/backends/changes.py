@@ -15,9 +15,8 @@ class Changes:
     def __init__(self) -> None:
         self.now = 0  # counts the changes
         self._changed_at: dict[Shard, int] = {}
-        self._oldest_forward = (
-            math.inf
-        )  # the time of the earliest forward that the running backward has reached
+        # The time of the earliest forward that the running backward has reached.
+        self._oldest_forward = math.inf
 
     def note(self, shards: Iterable[Shard]) -> None:
         self.now += 1

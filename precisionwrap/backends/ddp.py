@@ -5,15 +5,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from precisionwrap.backends.base import Backend
+from precisionwrap.backends.single import Single
 from precisionwrap.internals import versions
 from precisionwrap.plan.plan import Unit
 from precisionwrap.ranks.startup import ensure_group
-from precisionwrap.reduce.native import Reduction
+from precisionwrap.reduce.interface import Reducer
 from precisionwrap.shards.shard import Shard
 
 
-class Ddp(Backend):
+class Ddp(Single):
     """DDP prepares its reducer in forward, and expects exactly one backward. Here each backward prepares it,
     so that gradients are averaged whichever way they come."""
 
@@ -21,8 +21,7 @@ class Ddp(Backend):
 
     def finish(self, shards: list[Shard]) -> None:
         super().finish(shards)
-        # Under `reproducible`, DDP has nothing to reduce.
-        self._trainable = [shard.param for shard in self.shards if shard.plan.trainable and not self.ordered]
+        self._trainable = [] if self.reducer.diverts else [shard.param for shard in self._outside_units]
         self._used: set[int] = set()  # the ids of the parameters that this backward has reached
         if not self._trainable:
             return
@@ -35,9 +34,9 @@ class Ddp(Backend):
         )
         versions.stop_buffer_sync(ddp)
         ddp.require_backward_grad_sync = False
-        self._reducer = ddp.reducer
-        if any(param.dtype != self.reduction.dtype for param in self._trainable):
-            ddp.register_comm_hook(self.reduction, _reduce_bucket)
+        self._buckets = ddp.reducer  # torch's own object that fills the buckets and sends them
+        if any(param.dtype != self.reducer.dtype for param in self._trainable):
+            ddp.register_comm_hook(self.reducer, _reduce_bucket)
         used = self._used
         for param in self._trainable:
             param.register_post_accumulate_grad_hook(lambda p: used.add(id(p)))
@@ -46,11 +45,11 @@ class Ddp(Backend):
         super().begin_backward(sync)
         self._used.clear()
         if sync and self._trainable:
-            self._reducer._rebuild_buckets()
-            self._reducer.prepare_for_backward([])
+            self._buckets._rebuild_buckets()
+            self._buckets.prepare_for_backward([])
 
     def reduce(self) -> None:
-        # The reducer waits for every parameter, so send zeros for those that this rank did not use. Unlike
+        # DDP waits for every parameter, so send zeros for those that this rank did not use. Unlike
         # `find_unused_parameters`, this walks no graph, adds no collective and suits reentrant checkpointing.
         if unused := [param for param in self._trainable if id(param) not in self._used]:
             torch.autograd.backward(unused, [torch.zeros_like(param) for param in unused])
@@ -62,8 +61,8 @@ class Ddp(Backend):
         super().abandon_backward()
         if self._trainable:
             dist.barrier(self.ranks.gradient.group)  # buckets that were sent are still being written to
-            self._reducer._reset_state()
+            self._buckets._reset_state()
 
 
-def _reduce_bucket(reduction: Reduction, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    return reduction.start(bucket.buffer())
+def _reduce_bucket(reducer: Reducer, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    return reducer.average_bucket(bucket.buffer())

@@ -15,13 +15,14 @@ from torch.distributed.fsdp import _runtime_utils as fsdp
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
 from precisionwrap.backends import flat_params
-from precisionwrap.backends.base import weak_hook
-from precisionwrap.backends.sharded import PENALTY_WAY_OUT, Call, ShardedBackend, outside_inference_mode
+from precisionwrap.backends.autograd_hooks import weak_hook
+from precisionwrap.backends.calls import Call
+from precisionwrap.backends.sharded import PENALTY_WAY_OUT, ShardedBackend, outside_inference_mode
 from precisionwrap.errors import PolicyError, some
 from precisionwrap.internals import torch_private
 from precisionwrap.internals.nested import tensors_in
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit, narrow_to_one_dtype
-from precisionwrap.reduce.ordered import Bucket, OrderedSum
+from precisionwrap.reduce.interface import Bucket
 from precisionwrap.shards.shard import Shard
 
 _STRATEGIES = {
@@ -33,6 +34,11 @@ _STRATEGIES = {
 
 
 class Fsdp1(ShardedBackend):
+    """Each unit's module is replaced by a `FullyShardedDataParallel` with `use_orig_params`.
+
+    Autograd and the collectives work on the unit's flat tensor, so `flat_params` keeps the parameters in step.
+    """
+
     keeps_shapes = False
 
     def __init__(self, model: nn.Module, *args: Any) -> None:
@@ -180,19 +186,19 @@ class Fsdp1(ShardedBackend):
                 wrapper._handle._use_sharded_views()
 
     def _gather_for_backward(self, call: Call) -> None:
-        if call.made_in != self._round:
+        if call.made_in != self._calls.round:
             raise PolicyError(
                 "fsdp1 reduces one backward after each forward, and this is a second one. "
                 "Add the losses and call backward once, run a forward before each backward, or use fsdp2."
             )
         self.changes.require_unchanged(self._shards_in[call.unit], since=call.time)
-        if not self._entered:
+        if not self._calls.entered:
             self._hooks.before_backward()
         wrapper = self.wrappers[call.unit]
         fsdp._pre_backward_hook(wrapper, wrapper, wrapper._handle, None)
 
     def _check_direct_gradient(self, tensor: TensorPlan) -> None:
-        if self.ranks.all.size > 1 or self._hooks.aside or self._entered:  # FSDP1 would write over it
+        if self.ranks.all.size > 1 or self._hooks.aside or self._calls.entered:  # FSDP1 would write over it
             raise PolicyError(
                 f"The loss has a term that was computed from this rank's piece of {tensor.name}, outside the "
                 f"model's forward. Name the method that uses it in wrap_model(..., methods=[...]). {PENALTY_WAY_OUT}"
@@ -206,29 +212,28 @@ class Fsdp1(ShardedBackend):
         is_hybrid = self.mesh.ndim == 2 and wrapper._handle.uses_sharded_strategy
         return wrapper._all_reduce_stream if is_hybrid else wrapper._post_backward_stream
 
-    def _divert_gradients(self, unit: Unit, shards: list[Shard], ordered: OrderedSum) -> None:
+    def _divert_gradients(self, unit: Unit, shards: list[Shard]) -> None:
         flat = self.wrappers[unit]._handle.flat_param
         pieces = {
             id(param): piece for param, piece in zip(flat._params, flat._shard_param_infos, strict=True)
         }
         offsets = [pieces[id(shard.param)].offset_in_shard or 0 for shard in shards]
-        bucket = ordered.add_unit(shards, offsets, flat.numel())
+        bucket = self.reducer.add_unit(shards, offsets, flat.numel())
         self._wrapper_of[bucket] = self.wrappers[unit]
-        flat.register_post_accumulate_grad_hook(weak_hook(self._send_in_order, bucket))
+        flat.register_post_accumulate_grad_hook(weak_hook(self._send_to_reducer, bucket))
 
     @torch.no_grad()
-    def _send_in_order(self, bucket: Bucket) -> None:
+    def _send_to_reducer(self, bucket: Bucket) -> None:
         """Runs just ahead of the hook with which FSDP1 would reduce, and takes its place."""
         wrapper = self._wrapper_of[bucket]
         handle, flat = wrapper._handle, wrapper._handle.flat_param
-        assert self.ordered is not None
-        self.ordered.note_write(bucket.shards[0].plan)
+        self.reducer.note_write(bucket.shards[0].plan)
         self._hooks.skip(flat)
         grad, flat.grad = flat.grad, None
         handle._training_state = HandleTrainingState.BACKWARD_POST
         fsdp._post_backward_reshard(wrapper, handle)
         padding = bucket.size * self.ranks.sharers.size - len(grad)
-        self.ordered.send(bucket, nn.functional.pad(grad, (0, padding)) if padding else grad)
+        self.reducer.send(bucket, nn.functional.pad(grad, (0, padding)) if padding else grad)
 
     def _show_gradients(self, bucket: Bucket, flat: Tensor | None) -> None:
         super()._show_gradients(bucket, flat)
@@ -250,7 +255,7 @@ class Fsdp1(ShardedBackend):
                 device_id=self.device,
                 sharding_strategy=_STRATEGIES[self.config.shard, self.mesh.ndim],
                 mixed_precision=MixedPrecision(
-                    unit.compute, self.reduction.dtype, cast_root_forward_inputs=False
+                    unit.compute, self.reducer.dtype, cast_root_forward_inputs=False
                 ),
                 ignored_states=[param for param in flat_params.unflattened(module) if param not in own]
                 or None,

@@ -12,11 +12,11 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor, Replicate
 
-from precisionwrap.backends.base import weak_hook
+from precisionwrap.backends.autograd_hooks import weak_hook
+from precisionwrap.backends.calls import Call
 from precisionwrap.backends.sharded import (
     OTHER_SHARD_WAY_OUT,
     PENALTY_WAY_OUT,
-    Call,
     ShardedBackend,
     outside_inference_mode,
 )
@@ -24,11 +24,15 @@ from precisionwrap.errors import PolicyError, StateDictError, some
 from precisionwrap.internals import torch_private, versions
 from precisionwrap.internals.nested import Arguments, map_tensors, map_through_tuples
 from precisionwrap.plan.plan import TensorPlan, Unit
-from precisionwrap.reduce.ordered import OrderedSum
 from precisionwrap.shards.shard import Shard
 
 
 class Fsdp2(ShardedBackend):
+    """`fully_shard` is applied to each unit's module in place, and a rank holds some rows of each parameter.
+
+    The tensors that stay whole become replicated DTensors, which are cast on access as on one process.
+    """
+
     @staticmethod
     def to_plain(param: Any) -> Tensor:
         return param.to_local()
@@ -44,15 +48,13 @@ class Fsdp2(ShardedBackend):
         super().finish(shards)
         # FSDP2's hooks would reshard a unit, even in the middle of its forward.
         with torch_private.dropping_new_state_dict_hooks(self.model.modules()):
-            self.wrappers[
-                self._root_unit
-            ]._get_fsdp_state()._lazy_init()  # or the first unit called is the root
+            root = self.wrappers[self._root_unit]
+            root._get_fsdp_state()._lazy_init()  # or the first unit that is called is taken for the root
         self._storages = {shard: _storage_id(shard.param) for shard in shards if not shard.plan.quantised}
         self._stored = {shard.plan: shard.param for shard in shards}
         self._unit_of = {tensor: unit for unit in self.wrappers for tensor in unit.sharded}
-        self._gathered: dict[
-            TensorPlan, Tensor
-        ] = {}  # FSDP2 makes each at its unit's first gather, and keeps it
+        # FSDP2 makes each gathered parameter at its unit's first gather, and keeps it.
+        self._gathered: dict[TensorPlan, Tensor] = {}
         self._never_gathered = set(self.wrappers)
 
     def can_use(self, shard: Shard) -> bool:
@@ -95,13 +97,13 @@ class Fsdp2(ShardedBackend):
             param._setattr_on_modules(param.sharded_param)
 
     def _gather_for_backward(self, call: Call) -> None:
-        if not self._entered:  # recomputation reads the weights from their modules
+        if not self._calls.entered:  # recomputation reads the weights from their modules
             for param in self._gathered_params():
                 param._setattr_on_modules(param.unsharded_param)
         self.wrappers[call.unit]._get_fsdp_state()._pre_backward(None)
 
     def _check_direct_gradient(self, tensor: TensorPlan) -> None:
-        if self.ordered and self.ordered.is_open:
+        if self.reducer.is_open:
             raise PolicyError(
                 f"The loss has a term that was computed from {tensor.name} outside the model's forward, which "
                 f"reproducible cannot add in order. {PENALTY_WAY_OUT}"
@@ -128,27 +130,27 @@ class Fsdp2(ShardedBackend):
         streams = self._groups_of(unit)[0].comm_ctx
         return streams.reduce_scatter_stream if self.mesh.ndim == 1 else streams.all_reduce_stream
 
-    def _divert_gradients(self, unit: Unit, shards: list[Shard], ordered: OrderedSum) -> None:
+    def _divert_gradients(self, unit: Unit, shards: list[Shard]) -> None:
         (group,) = self._groups_of(unit)
         by_param = {id(param.sharded_param): param for param in group.fsdp_params}
         params = [by_param[id(shard.param)] for shard in shards]
         *offsets, size = accumulate((p.padded_sharded_param_size.numel() for p in params), initial=0)
-        bucket = ordered.add_unit(shards, offsets, size)
+        bucket = self.reducer.add_unit(shards, offsets, size)
 
         @torch.no_grad()
         def post_backward(*_: Any) -> None:
-            grads = list(map(take_gradient, shards, params)) if ordered.is_open else None
+            grads = list(map(take_gradient, shards, params)) if self.reducer.is_open else None
             type(group).post_backward(group)  # with no gradient to find, it only reshards
             if grads:
                 flat = torch._chunk_cat(grads, 0, self.ranks.sharers.size).view(-1)
                 grads.clear()
-                ordered.send(bucket, flat)
+                self.reducer.send(bucket, flat)
 
         def take_gradient(shard: Shard, param: Any) -> Tensor:
             gathered: Any = getattr(param, "_unsharded_param", None)  # None until the unit's first forward
             if gathered is None or (grad := gathered.grad) is None:  # other ranks may have used it
                 return torch.zeros(shard.shape, dtype=shard.plan.compute, device=self.device)
-            ordered.note_write(shard.plan)
+            self.reducer.note_write(shard.plan)
             gathered.grad = None
             return grad
 
@@ -202,13 +204,13 @@ class Fsdp2(ShardedBackend):
             mesh=self.mesh,
             # Backward starts with the root, which would only gather it again.
             reshard_after_forward=self.config.shard == "zero3" and module is not self.root,
-            mp_policy=MixedPrecisionPolicy(unit.compute, self.reduction.dtype, cast_forward_inputs=False),
+            mp_policy=MixedPrecisionPolicy(unit.compute, self.reducer.dtype, cast_forward_inputs=False),
             ignored_params={p for p in unit.module.parameters() if p not in own},
         )
         # `_after_unit` hooks the outputs. FSDP2's own hook would add only a warning that views lose theirs.
         wrapper._get_fsdp_state()._register_pre_backward_hook = lambda output: output
         # Otherwise ranks that use different parameters of one shape have their gradients mixed up.
-        if not self.ordered:
+        if not self.reducer.diverts:
             versions.reduce_unused_params(wrapper)
         self.wrappers[unit] = wrapper
         for param in self._params_of(unit):

@@ -1,9 +1,8 @@
 """What FSDP1 and FSDP2 share: the mesh, the tensors left whole, and following each call of a unit."""
 
-import weakref
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,16 +11,18 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from precisionwrap.backends import lockstep
-from precisionwrap.backends.base import Backend, hook_outputs
-from precisionwrap.backends.edits import Mark, refuse_lost, watch_gathered
+from precisionwrap.backends.autograd_hooks import hook_outputs
+from precisionwrap.backends.base import Backend
+from precisionwrap.backends.calls import Call, Calls
+from precisionwrap.backends.edits import refuse_lost, watch_gathered
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals import torch_private
+from precisionwrap.internals.owners import Owners
 from precisionwrap.plan.plan import TensorPlan, Unit
 from precisionwrap.policy import BackendConfig
 from precisionwrap.ranks.purposes import Ranks
 from precisionwrap.ranks.startup import ensure_group
-from precisionwrap.reduce.native import Reduction
-from precisionwrap.reduce.ordered import OrderedSum
+from precisionwrap.reduce.interface import Reducer
 from precisionwrap.shards.shard import Shard
 
 SHARDED_WAY_OUT = 'Each rank holds only shards, so make that call on every rank, or pass backend="ddp".'
@@ -35,18 +36,6 @@ PENALTY_WAY_OUT = (
 )
 
 
-@dataclass(eq=False)
-class Call:
-    """One forward of one unit."""
-
-    unit: Unit
-    outer: "Call | None"
-    made_in: int  # rounds are counted: one ends with each backward that reaches a unit
-    time: int  # by the clock of `Changes`
-    entered_in: int | None = None  # the latest round whose backward has gathered the unit for this call
-    marks: list[Mark] = field(default_factory=list)
-
-
 class ShardedBackend(Backend):
     """A subclass calls `_before_gather`, `_after_gather` and `_after_unit` around each unit but the root.
 
@@ -57,9 +46,9 @@ class ShardedBackend(Backend):
     is_sharded = True
 
     def __init__(
-        self, model: nn.Module, config: BackendConfig, reduction: Reduction, mesh: DeviceMesh | None
+        self, model: nn.Module, config: BackendConfig, reducer: Reducer, mesh: DeviceMesh | None
     ) -> None:
-        super().__init__(model, config, reduction, mesh)
+        super().__init__(model, config, reducer, mesh)
         ensure_group(self.ranks.all)
         if mesh is None:
             mesh = init_device_mesh(self.device.type, (self.ranks.all.size,))
@@ -72,10 +61,7 @@ class ShardedBackend(Backend):
         self.ranks = Ranks.sharded(self.ranks.all, mesh)
         self.description = f"{config.name} ({config.shard}, mesh {' x '.join(map(str, self.mesh.shape))})"
         self.wrappers: dict[Unit, Any] = {}  # FSDP's module for each unit; the root is last
-        self._open: list[Call] = []  # outermost first
-        self._latest: dict[Unit, Call] = {}
-        self._round = 0
-        self._entered: set[Unit] = set()  # the units that this round's backward has reached
+        self._calls = Calls()
         self._updating_stream: Any = None  # the one in which this backward has updated weights
 
     def finish(self, shards: list[Shard]) -> None:
@@ -85,11 +71,11 @@ class ShardedBackend(Backend):
         shard_of = {shard.plan: shard for shard in shards}
         self._shards_in = {unit: [shard_of[tensor] for tensor in unit.sharded] for unit in self.wrappers}
         for module in {module for shard in shards for module, _ in shard.plan.slots.values()}:
-            _backends[module] = weakref.ref(self)
+            _backends.add(module, self)
             module.register_forward_hook(_after_module)
         for unit, own in self._shards_in.items():
-            if self.ordered and (trainable := [shard for shard in own if shard.plan.trainable]):
-                self._divert_gradients(unit, trainable, self.ordered)
+            if self.reducer.diverts and (trainable := [shard for shard in own if shard.plan.trainable]):
+                self._divert_gradients(unit, trainable)
 
     def forward(self, call: Callable[[], Any]) -> Any:
         if not torch_private.in_backward():
@@ -98,7 +84,7 @@ class ShardedBackend(Backend):
         try:
             return super().forward(partial(self._run_root, call))
         except BaseException:
-            self._open.clear()
+            self._calls.running.clear()
             if not torch_private.in_backward():
                 self._reset()
             refuse_lost(self.edits.take_lost())  # such a change often makes autograd raise
@@ -118,17 +104,10 @@ class ShardedBackend(Backend):
         return self._lockstep.take_hash() + super().take_call_hash()
 
     def reduce(self) -> None:
-        """One all-reduce for every tensor that is left whole. A unit for each would triple the collectives."""
-        if self.ordered:
-            return
-        whole = [shard for shard in self.shards if shard.plan.whole and shard.plan.trainable]
-        for shard in whole:
-            if shard.param.grad is None:  # other ranks may have used it
-                shard.param.grad = torch.zeros_like(shard.param)
-        self.reduction.average([grad for shard in whole if (grad := shard.grad) is not None])
+        self.reducer.average_whole(self._outside_units)
 
     def final_gradients(self, unit: Unit, shards: list[Shard]) -> list[Shard]:
-        return shards if shards and not self.ordered and self._is_reduced(unit) else []
+        return shards if shards and not self.reducer.diverts and self._is_reduced(unit) else []
 
     @contextmanager
     def using_up(self, unit: Unit, shards: list[Shard]) -> Iterator[None]:
@@ -152,44 +131,45 @@ class ShardedBackend(Backend):
             torch.get_device_module(self.device).current_stream().wait_stream(stream)
 
     def end_backward(self, wrote_gradients: bool) -> None:
-        if self._entered:
-            self._round, self._entered = self._round + 1, set()
+        if self._calls.entered:
+            self._calls.next_round()
 
     def abandon_backward(self) -> None:
-        self._round, self._entered = self._round + 1, set()
-        self._open.clear()
+        self._calls.next_round()
+        self._calls.running.clear()
         self._wait_for_updates()
         self._reset()
         super().abandon_backward()
 
     # What each FSDP does in its own way
 
+    @abstractmethod
     def _reset(self) -> None:
         """Reshard every unit, and clear the state that an interrupted pass left in FSDP. No collective."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _show_shards(self) -> None:
         """Put the stored parameters back in their modules, while gathered ones wait for backward."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _gather_for_backward(self, call: Call) -> None:
-        raise NotImplementedError
+        """Gather the unit's weights again, as FSDP would when a gradient reaches its output."""
 
+    @abstractmethod
     def _check_direct_gradient(self, tensor: TensorPlan) -> None:
         """Raise unless a gradient that goes straight to a shard, and not to its gathered weight, is right."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _is_reduced(self, unit: Unit) -> bool:
         """Whether this backward has begun to reduce the unit's gradients."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _stream_of_reductions(self, unit: Unit) -> Any:
         """The one in which a unit's reduced gradient is written."""
-        raise NotImplementedError
 
-    def _divert_gradients(self, unit: Unit, shards: list[Shard], ordered: OrderedSum) -> None:
-        """Have the unit's gradients sent to `ordered`, at the moment when FSDP would reduce them."""
-        raise NotImplementedError
+    @abstractmethod
+    def _divert_gradients(self, unit: Unit, shards: list[Shard]) -> None:
+        """Have the unit's gradients sent to the reducer, at the moment when FSDP would reduce them."""
 
     # Following calls
 
@@ -209,8 +189,8 @@ class ShardedBackend(Backend):
             return
         if torch.is_grad_enabled():
             self._show_shards()
-            if self.ordered:
-                hook_outputs(output, partial(self._output_reached, object(), self.changes.now))
+            if self.reducer.diverts:  # otherwise it is enough that the root unit is followed
+                self._follow_output(output)
         else:
             self.release()  # no backward will do it
         if self.edits.is_first or self.ranks.all.size == 1:  # otherwise the step raises, on all ranks
@@ -218,7 +198,7 @@ class ShardedBackend(Backend):
 
     @torch_private.never_compiled
     def _before_gather(self, unit: Unit) -> None:
-        if self._open:
+        if self._calls.running:
             self._reach(unit.name)
         elif torch.is_grad_enabled() and not torch_private.in_backward():
             raise PolicyError(
@@ -234,30 +214,26 @@ class ShardedBackend(Backend):
 
     @torch_private.never_compiled
     def _after_gather(self, unit: Unit) -> None:
-        call = Call(unit, self._open[-1] if self._open else None, self._round, self.changes.now)
-        if torch.is_grad_enabled():
-            self._latest[unit] = call
+        call = self._calls.begin(unit, self.changes.now, torch.is_grad_enabled())
         if not torch_private.in_backward():
             call.marks = [watch_gathered(shard.plan.get()) for shard in self._shards_in[unit]]
-        self._open.append(call)
 
     @torch_private.never_compiled
     def _after_unit(self, unit: Unit, output: Any) -> None:
         """Also called if the unit has raised."""
-        if self._open and self._open[-1].unit is unit:
-            call = self._open.pop()
+        if (call := self._calls.end(unit)) is not None:
             for shard, before in zip(self._shards_in[unit], call.marks, strict=False):
                 self.edits.inspect_gathered(shard.plan.get(), shard, before)
             hook_outputs(output, partial(self._enter, call))
 
     def _enter_latest(self, unit: Unit) -> None:
         """For a backward that reaches a gathered weight with no module's output on the way."""
-        if unit not in self._entered and unit in self._latest:
-            self._enter(self._latest[unit])
+        if unit not in self._calls.entered and unit in self._calls.latest:
+            self._enter(self._calls.latest[unit])
 
     def _enter(self, call: Call, _: Tensor | None = None) -> None:
         """Backward has reached something that `call` computed."""
-        if call.entered_in == self._round or call in self._open:  # a unit may differentiate its own work
+        if not self._calls.needs_gather(call):
             return
         if torch.is_grad_enabled():
             raise PolicyError(
@@ -269,8 +245,7 @@ class ShardedBackend(Backend):
         if call.outer is not None:
             self._enter(call.outer)
         self._gather_for_backward(call)
-        call.entered_in = self._round
-        self._entered.add(call.unit)
+        self._calls.note_entered(call)
 
     def _gradient_reaches(self, tensor: TensorPlan) -> None:
         if tensor.whole is None:
@@ -287,13 +262,12 @@ def outside_inference_mode() -> AbstractContextManager[object]:
     return stack
 
 
-# One hook serves all modules. With a closure for each, torch.compile would compile every block again.
-_backends: weakref.WeakKeyDictionary[nn.Module, weakref.ref[ShardedBackend]] = weakref.WeakKeyDictionary()
+_backends: Owners[ShardedBackend] = Owners()
 
 
 def _after_module(module: nn.Module, args: Any, output: Any) -> None:
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return
-    backend = _backends[module]() if module in _backends else None
-    if backend is not None and backend._open:
-        hook_outputs(output, partial(backend._enter, backend._open[-1]))
+    backend = _backends.get(module)
+    if backend is not None and backend._calls.running:
+        hook_outputs(output, partial(backend._enter, backend._calls.running[-1]))

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from precisionwrap.averages.ema import average_dtype
-from precisionwrap.backends import Backend
+from precisionwrap.backends.base import Backend
 from precisionwrap.describe.state_size import state_bytes
 from precisionwrap.internals.nested import tensors_in
 from precisionwrap.model_libraries import torchao

@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from precisionwrap.averages.ema import averages_of
-from precisionwrap.backends import backend_class
+from precisionwrap.backends.choice import backend_class
 from precisionwrap.clipping.clip import why_auto_adds_no_clip
 from precisionwrap.describe.footprint import Footprint, Size, amount
 from precisionwrap.errors import some

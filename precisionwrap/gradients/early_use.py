@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from precisionwrap.backends import Backend
+from precisionwrap.backends.base import Backend
 from precisionwrap.errors import PolicyError, some, warn
 from precisionwrap.gradients.progress import Progress
 from precisionwrap.plan.plan import Unit
-from precisionwrap.reduce.micro_batches import Accumulator
 from precisionwrap.shards.shard import Shard
 
 
@@ -35,9 +34,9 @@ def refuse_stale_graph(error: BaseException) -> None:
 class EarlyUse:
     """The part of `Gradients` that knows which of them have been used up since the last step."""
 
-    def __init__(self, backend: Backend, units: Sequence[Unit], accumulator: Accumulator) -> None:
+    def __init__(self, backend: Backend, units: Sequence[Unit]) -> None:
         """`units` are those that may finish before the backward does."""
-        self._backend, self._accumulator = backend, accumulator
+        self._backend = backend
         self._trainable = {shard.plan: shard for shard in backend.shards if shard.plan.trainable}
         self.progress = Progress(units, self._use_unit)
         self.used_up: dict[Shard, Tensor] = {}  # with the norm that each gradient had
@@ -58,7 +57,7 @@ class EarlyUse:
         is_held = all(shard in self._updater.held for shard in shards)
         if is_held and (final := self._backend.final_gradients(unit, shards)):
             with self._backend.using_up(unit, final):
-                self._accumulator.after_backward(final)
+                self._backend.reducer.micro_batches.after_backward(final)
                 self._use(self._updater, final)
 
     @torch.no_grad()

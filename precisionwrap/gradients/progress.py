@@ -5,7 +5,6 @@ that began after that one ended. A unit is finished when that holds for its firs
 which covers units that are called several times, and both kinds of activation checkpointing.
 """
 
-import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -13,12 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.backends.base import hook_outputs
+from precisionwrap.backends.autograd_hooks import hook_outputs
 from precisionwrap.internals import torch_private
+from precisionwrap.internals.owners import Owners
 from precisionwrap.plan.plan import Unit
 
 
 class Progress:
+    """Calls `on_finished` during backward, with each unit that is finished."""
+
     def __init__(self, units: Iterable[Unit], on_finished: Callable[[Unit], None]) -> None:
         self._on_finished = on_finished
         self._units = {unit.module: unit for unit in units}
@@ -27,7 +29,7 @@ class Progress:
         self._latest_end: dict[Unit, int] = {}
         self._has_grad = False
         for module in self._units:
-            _followers[module] = weakref.ref(self)
+            _followers.add(module, self)
             module.register_forward_pre_hook(_before_unit)
             module.register_forward_hook(_after_unit)
 
@@ -51,25 +53,25 @@ class Progress:
         hook_outputs(output, partial(self._reach, self._latest_end.get(unit, self._clock)))
 
     def _reach(self, end: int, _: Tensor) -> None:
-        while self._first_start and next(reversed(self._first_start.values())) > end:
-            self._on_finished(self._first_start.popitem()[0])
+        """Backward has reached the output of a call that ended at `end`. Finish the units that began after it."""
+        while self._first_start:
+            unit, start = next(reversed(self._first_start.items()))  # the one that began last
+            if start <= end:
+                return
+            del self._first_start[unit]
+            self._on_finished(unit)
 
 
-# The hooks are plain functions, so that a copy or a pickle of the model takes nothing of ours along.
-_followers: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Progress]] = weakref.WeakKeyDictionary()
-
-
-def _follower_of(module: nn.Module) -> Progress | None:
-    return _followers[module]() if module in _followers else None
+_followers: Owners[Progress] = Owners()
 
 
 @torch_private.never_compiled
 def _before_unit(module: nn.Module, args: Any) -> None:
-    if progress := _follower_of(module):
+    if progress := _followers.get(module):
         progress._begin(module)
 
 
 @torch_private.never_compiled
 def _after_unit(module: nn.Module, args: Any, output: Any) -> None:
-    if progress := _follower_of(module):
+    if progress := _followers.get(module):
         progress._end(module, output)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from precisionwrap.backends import Backend
+from precisionwrap.backends.base import Backend
 from precisionwrap.gradients.early_use import Updater
 
 

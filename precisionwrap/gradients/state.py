@@ -2,28 +2,23 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 
 import torch
 from torch import Tensor
 
-from precisionwrap.backends import Backend
+from precisionwrap.backends.base import Backend
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.gradients import request
 from precisionwrap.gradients.early_use import EarlyUse
+from precisionwrap.gradients.sync import Sync
 from precisionwrap.gradients.usage import Usage
 from precisionwrap.internals import torch_private
 from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import Policy
-from precisionwrap.reduce.micro_batches import Accumulator
 from precisionwrap.shards.shard import Shard
-
-_SAME_COUNT = (
-    "Under reproducible, all ranks must run the same number of micro-batches in a step. Give a rank that has too "
-    "few any other one, with its loss multiplied by zero."
-)
 
 
 class Phase(Enum):
@@ -53,22 +48,21 @@ class Gradients:
     """
 
     def __init__(self, backend: Backend, policy: Policy, plan: Plan) -> None:
-        self._backend, self._is_reproducible = backend, policy.reproducible
+        self._backend, self._reducer = backend, backend.reducer
         self.trainable = [shard for shard in backend.shards if shard.plan.trainable]
-        self.accumulator = Accumulator(self.trainable, policy)
-        inner_units = plan.units[:-1] if policy.update_in_backward else []
-        self.early = EarlyUse(backend, inner_units, self.accumulator)
+        self.micro_batches = backend.reducer.micro_batches
+        self.early = EarlyUse(backend, plan.units[:-1] if policy.update_in_backward else [])
         self.usage = Usage(backend, self.trainable)
-        self._compares_counts = policy.reproducible
-        self.phase = Phase.READY
-        self.loop_clips = False  # whether the script or its framework decides on clipping, as far as is known
-        self.wants_sync = True  # false under no_sync
-        self.from_plain_backward = False  # whether they hold a backward that no optimizer of ours ran
+        self._sync = Sync()
+
+        # What the gradients have been through since they were cleared.
+        self._scales: dict[Shard, float] = {}  # the loss scale that each carries, if not 1
+        self._clipped: dict[Shard, Measurement] = {}  # those that the loop has clipped
         self._averaged: bool | None = None  # whether this step's backwards average over ranks, or sum
-        self._syncs = True  # whether the latest forward's backward reduces
-        self._is_last = True  # whether the latest forward ran outside no_sync
-        self._scales: dict[Shard, float] = {}  # the loss scale that each gradient carries, if not 1
-        self._clipped: dict[Shard, Measurement] = {}  # those that clip_grad_norm_ has clipped
+        self.from_plain_backward = False  # whether they hold a backward that no optimizer of ours ran
+        self.loop_clips = False  # whether the script or its framework has ever decided on clipping
+
+        self.phase = Phase.READY
         # The callback that will end the running backward. Only autograd holds it, and drops it on an error.
         self._ending: weakref.ref[Callable[[], None]] | None = None
 
@@ -80,22 +74,14 @@ class Gradients:
         if torch.is_grad_enabled():
             if self._backend.is_sharded and not torch_private.in_backward():
                 self.count_together("a forward")
-            self._is_last = self.wants_sync
-            self._syncs = self.wants_sync or self.accumulator.needs_every_sync
+            self._sync.note_forward(must_reduce=self.micro_batches.needs_every_sync)
 
-    @contextmanager
-    def without_sync(self, enabled: bool = True) -> Iterator[None]:
-        before = self.wants_sync
-        self.wants_sync = before and not enabled
-        try:
-            yield
-        finally:
-            self.wants_sync = before
+    def without_sync(self, enabled: bool = True) -> AbstractContextManager[None]:
+        return self._sync.paused(enabled)
 
     def count_together(self, event: str) -> None:
-        """Under `reproducible` every micro-batch is collective. In the first step, ranks check that they agree."""
-        if self._compares_counts:
-            self._backend.meetings.meet(event, _SAME_COUNT)
+        """For a reducer that needs all ranks to run the same micro-batches. It may be collective."""
+        self._reducer.count_together(event)
 
     def begin_backward(self) -> bool:
         """Called each time autograd reaches the model. Returns whether this starts to write gradients."""
@@ -118,24 +104,20 @@ class Gradients:
         asked = request.running()
         average = asked is None or asked.average
         self.check_averaging(average)
-        reduces_earlier = self.phase is Phase.LOCAL and self._syncs
+        reduces_earlier = self.phase is Phase.LOCAL and self._sync.reduces
         self.phase, self._averaged = Phase.BACKWARD, average
         first = self._is_empty()
         self.from_plain_backward = asked is None or (self.from_plain_backward and not first)
         self.expect(asked.scale if asked else 1.0)
         self.usage.before_backward()
-        self._backend.begin_backward(self._syncs)
-        self.accumulator.before_backward(first, reduces_earlier)
-        updates = asked is not None and self._is_last and self.wants_sync
+        self._backend.begin_backward(self._sync.reduces)
+        self.micro_batches.before_backward(first, reduces_earlier)
+        updates = asked is not None and self._sync.is_last_micro_batch
         self.early.start(asked.updaters.get(self._backend) if asked and updates else None)
 
     def check_averaging(self, average: bool) -> None:
         """Raise unless a backward that averages over ranks, or one that sums, may add to the gradients."""
-        if average and self._is_reproducible:
-            raise PolicyError(
-                "reproducible needs optimizer.backward(loss, average=False), where loss is this micro-batch's "
-                "part of the whole step's loss. An average over ranks would depend on their number."
-            )
+        self._reducer.check_averaging(average)
         if self._averaged not in (None, average) and not self._is_empty():
             raise PolicyError(
                 "This step mixes backward(loss, average=False), which sums over ranks, with a backward that "
@@ -150,9 +132,9 @@ class Gradients:
         wrote = self.phase is Phase.BACKWARD
         if wrote:
             self._collect()
-            self.accumulator.after_backward(self.trainable)
+            self.micro_batches.after_backward(self.trainable)
             self.early.progress.after_backward()
-            self.phase = Phase.READY if self._syncs else Phase.LOCAL
+            self.phase = Phase.READY if self._sync.reduces else Phase.LOCAL
         self._ending = None
         self._backend.changes.end_backward()
         self._backend.end_backward(wrote)
@@ -162,7 +144,7 @@ class Gradients:
         self._backend.collect()
         shards = [shard for shard in self.trainable if shard not in self.early.used_up]
         active = self.usage.active_here(shards)  # asked first, since DDP reduces through a backward of zeros
-        if self._syncs:
+        if self._sync.reduces:
             self._backend.reduce()
             self.usage.settle(shards, active)
         else:
@@ -182,21 +164,20 @@ class Gradients:
     def finalize(self) -> None:
         """Make the gradients ready to use. Collective if the latest backward was local."""
         self.notice_failure()
-        if self._compares_counts and not torch_private.in_backward():
-            self.count_together("the end of the step")
-            self._compares_counts = self._averaged is None  # there has been no backward yet
+        if not torch_private.in_backward():
+            self._reducer.end_of_micro_batches(had_backward=self._averaged is not None)
         self._drop_failed()
         if self.phase is Phase.LOCAL:
             self._reduce_local()
 
     def _reduce_local(self) -> None:
-        self._syncs = True
+        self._sync.reduces = True
         if self._backend.is_sharded or not self._is_empty():  # on FSDP1, a rank may hold only empty pieces
             # DDP reduces through a backward of zeros, which must not be taken for a new one.
             end = self._end_backward
             self.phase, self._ending = Phase.BACKWARD, weakref.ref(end)
             self.usage.before_backward()
-            self.accumulator.before_reducing()
+            self.micro_batches.before_reducing()
             self._backend.begin_backward(sync=True)
             self._collect()
         self.phase, self._ending = Phase.READY, None
@@ -218,9 +199,9 @@ class Gradients:
         if self.phase is not Phase.FAILED:
             return
         # One process goes on with what was written, as plain torch does, unless part of the sum was held aside.
-        usable = self._backend.is_alone and not self.accumulator.sums and not self._is_reproducible
+        usable = self._backend.is_alone and not self.micro_batches.sums and not self._reducer.diverts
         self.phase = Phase.READY
-        self.accumulator.reset()
+        self.micro_batches.reset()
         if usable:
             return
         if self._holds_anything():
@@ -271,8 +252,7 @@ class Gradients:
         return self._clipped.get(shard)
 
     def mark_stepped(self, shards: Sequence[Shard]) -> None:
-        self.accumulator.reset()
-        self._backend.forget_sums()
+        self._reducer.end_step()
         self.early.forget(shards)
         self._averaged = None
         for shard in shards:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from precisionwrap.backends import Backend
+from precisionwrap.backends.base import Backend
 from precisionwrap.ranks.devices import upload
 from precisionwrap.shards.shard import Shard
 

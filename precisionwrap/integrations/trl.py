@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from precisionwrap.backends import backend_class
+from precisionwrap.backends.choice import backend_class
 from precisionwrap.errors import PolicyError
 from precisionwrap.integrations import fused_heads
 from precisionwrap.integrations.accelerate import remove_autocast

@@ -82,3 +82,9 @@ def _gather(group: dist.ProcessGroup, topic: str, *words: str) -> list[list[str]
     keys = [f"precisionwrap/device/{topic}/{rank}" for rank in range(group.size())]
     store.set(keys[group.rank()], json.dumps(words))
     return [json.loads(value) for value in store.multi_get(keys)]
+
+
+def has_float8(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    return torch.cuda.get_device_capability(device) >= ((9, 4) if torch.version.hip else (8, 9))

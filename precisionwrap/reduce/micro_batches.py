@@ -29,14 +29,13 @@ def held_aside_in(tensor: TensorPlan, policy: Policy, is_long: bool = False) -> 
     return dtype if dtype != tensor.storage or rounded_on_the_way else None
 
 
-class Accumulator:
+class MicroBatchSum:
     """Moves the running sum aside before a backward, and adds the new gradient to it afterwards.
 
     `.grad` always shows the sum, rounded once, so stock optimizers and clipping need not know.
     """
 
-    def __init__(self, trainable: list[Shard], policy: Policy) -> None:
-        shards = [] if policy.reproducible else trainable  # `OrderedSum` then holds the sums
+    def __init__(self, shards: list[Shard], policy: Policy) -> None:
         self._always = _dtypes(shards, policy, is_long=False)
         self._when_long = _dtypes(shards, policy, is_long=True)
         self.sums: dict[Shard, Tensor] = {}

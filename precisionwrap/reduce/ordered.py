@@ -5,8 +5,7 @@ the dtype that they were computed in. Each then adds up one range of the element
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -17,31 +16,20 @@ from torch import Tensor
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals import torch_private, versions
 from precisionwrap.plan.plan import TensorPlan
+from precisionwrap.policy import Policy
 from precisionwrap.ranks.group import Group
+from precisionwrap.ranks.meeting import Meetings
+from precisionwrap.reduce.interface import Bucket, Reducer, Show
+from precisionwrap.reduce.micro_batches import MicroBatchSum
 from precisionwrap.shards.shard import Shard
 
 BUCKET = 1 << 22  # tensors that every rank holds whole travel about this many elements at a time
 SMALL = 1 << 23  # up to this many elements from all ranks together, each rank adds up all of a bucket
 
-
-@dataclass(eq=False)
-class Bucket:
-    """Tensors whose gradients travel together, and lie in one flat tensor on each rank."""
-
-    shards: list[Shard]
-    offsets: list[int]  # of each shard in the flat tensor
-    size: int  # of the flat tensor
-    is_whole: bool = False  # otherwise the flat tensor is this rank's share of a sharded unit
-    is_split: bool = False  # whole, but each rank adds up only its share, and the shares are then gathered
-    total: Tensor | None = field(default=None, init=False)  # the fp32 sum of what this rank adds up
-
-    @property
-    def storage(self) -> torch.dtype:
-        return self.shards[0].plan.storage
-
-    def views(self, flat: Tensor) -> Iterator[tuple[Shard, Tensor]]:
-        for shard, offset in zip(self.shards, self.offsets, strict=True):
-            yield shard, flat[offset : offset + shard.stop - shard.start]
+_SAME_COUNT = (
+    "Under reproducible, all ranks must run the same number of micro-batches in a step. Give a rank that has too "
+    "few any other one, with its loss multiplied by zero."
+)
 
 
 class _Exchange(NamedTuple):
@@ -51,28 +39,35 @@ class _Exchange(NamedTuple):
     work: Any
 
 
-class OrderedSum:
-    """From `begin` to `end` it holds the sums, and `.grad` only what autograd has just written.
+class OrderedReducer(Reducer):
+    """From `begin` to `collect` it holds the sums, and `.grad` only what autograd has just written.
 
-    At other times `.grad` shows the sums, rounded once. `show` is how a backend sets it from a flat tensor.
+    At other times `.grad` shows the sums, rounded once.
     """
 
-    def __init__(self, world: Group, show: Callable[[Bucket, Tensor | None], None]) -> None:
-        self._world, self._show = world, show
+    diverts = True
+
+    def __init__(self, policy: Policy, group: Group) -> None:
+        super().__init__(policy, group)
+        self.micro_batches = MicroBatchSum([], policy)  # the buckets' totals are those sums already
         self._buckets: list[Bucket] = []
-        self.is_open = False
+        self._compares_counts = True  # until the end of the first step
+        self._forward: object | None = None  # the call of the model that this backward has reached
         self._syncs = True
         self._written: set[TensorPlan] = set()
         self._unsent: deque[Bucket] = deque()  # the whole ones
         self._in_flight: deque[_Exchange] = deque()
         self._gathering: dict[Bucket, tuple[Tensor, Any]] = {}
 
+    def attach(self, trainable: list[Shard], whole: list[Shard], show: Show, meetings: Meetings) -> None:
+        self._show, self._meetings = show, meetings
+        self._add_whole(whole)
+
     def add_unit(self, shards: list[Shard], offsets: list[int], size: int) -> Bucket:
-        """For a sharded unit, whose backend will call `send`."""
         self._buckets.append(Bucket(shards, offsets, size))
         return self._buckets[-1]
 
-    def add_whole(self, shards: Sequence[Shard]) -> None:
+    def _add_whole(self, shards: Sequence[Shard]) -> None:
         """For tensors to whose own `.grad` autograd writes. Backward tends to reach the last ones first."""
         runs: list[list[Shard]] = []
         filling: dict[tuple[torch.dtype, torch.dtype], tuple[list[Shard], int]] = {}
@@ -88,15 +83,45 @@ class OrderedSum:
 
     def _whole_bucket(self, shards: list[Shard]) -> Bucket:
         *offsets, size = accumulate((shard.plan.numel for shard in shards), initial=0)
-        ranks = self._world.size
+        ranks = self.group.size
         is_split = ranks > 1 and size * ranks > SMALL
         return Bucket(shards, offsets, size + (-size % ranks if is_split else 0), True, is_split)
+
+    # What it asks of the training loop
+
+    def check_averaging(self, average: bool) -> None:
+        if average:
+            raise PolicyError(
+                "reproducible needs optimizer.backward(loss, average=False), where loss is this micro-batch's "
+                "part of the whole step's loss. An average over ranks would depend on their number."
+            )
+
+    def note_forward(self, forward: object) -> None:
+        if not self.is_open:
+            return
+        if self._forward not in (None, forward):
+            raise PolicyError(
+                "This loss comes from several calls of the model, whose gradients each backend would add in "
+                "its own order, so reproducible cannot hold. Make the calls inside one method of the model, "
+                "and name it in wrap_model(..., methods=[...])."
+            )
+        self._forward = forward
+
+    def count_together(self, event: str) -> None:
+        """Every micro-batch is collective here. In the first step, ranks check that they have as many."""
+        if self._compares_counts:
+            self._meetings.meet(event, _SAME_COUNT)
+
+    def end_of_micro_batches(self, had_backward: bool) -> None:
+        self.count_together("the end of the step")
+        if had_backward:
+            self._compares_counts = False
 
     # One backward
 
     def begin(self, sync: bool) -> None:
         """Without `sync`, a split bucket ends up showing only this rank's share, and zeros elsewhere."""
-        self.is_open, self._syncs = True, sync
+        self.is_open, self._syncs, self._forward = True, sync, None
         self._written.clear()
         self._unsent = deque(bucket for bucket in self._buckets if bucket.is_whole)
         for bucket in self._buckets:
@@ -104,6 +129,8 @@ class OrderedSum:
             self._show(bucket, None)
 
     def note_write(self, tensor: TensorPlan) -> None:
+        if not self.is_open:
+            return
         if tensor in self._written:
             raise PolicyError(
                 f"The gradient of {tensor.name} arrives in several parts in one backward, and reproducible cannot "
@@ -114,12 +141,15 @@ class OrderedSum:
 
     def send_what_is_written(self) -> None:
         """Send whole buckets while backward goes on. They go in one order, whatever each rank has used."""
-        while self._unsent and all(shard.plan in self._written for shard in reversed(self._unsent[0].shards)):
+        while self.is_open and self._unsent and self._is_written(self._unsent[0]):
             self._send_whole(self._unsent.popleft())
 
+    def _is_written(self, bucket: Bucket) -> bool:
+        # Its last tensor is the one that backward tends to reach last, so a look at that usually settles it.
+        return all(shard.plan in self._written for shard in reversed(bucket.shards))
+
     def send(self, bucket: Bucket, grads: Tensor) -> None:
-        """Begin to exchange this rank's gradients: a flat tensor, with one share after another if it has any."""
-        ranks, group = self._world.size, self._world.group
+        ranks, group = self.group.size, self.group.group
         if ranks == 1:
             rows, work = grads, None
         elif bucket.is_whole and not bucket.is_split:
@@ -129,11 +159,12 @@ class OrderedSum:
             rows = torch.empty_like(grads)
             work = dist.all_to_all_single(rows, grads, group=group, async_op=True)
         self._in_flight.append(_Exchange(bucket, grads, rows.view(ranks, len(rows) // ranks), work))
-        # The latest exchange overlaps the next part of backward.
-        while len(self._in_flight) > (ranks > 1):
+        # The latest exchange stays in flight, to overlap the next part of backward. One rank has none to wait for.
+        may_stay = 1 if ranks > 1 else 0
+        while len(self._in_flight) > may_stay:
             self._add(self._in_flight.popleft())
 
-    def end(self) -> None:
+    def collect(self) -> None:
         while self._unsent:
             self._send_whole(self._unsent.popleft())
         while self._in_flight:
@@ -141,14 +172,12 @@ class OrderedSum:
         self._close()
 
     def abandon(self) -> None:
-        """After a backward that raised at the same point on every rank."""
         while self._in_flight:
             self._in_flight.popleft().work.wait()
         if self.is_open:
             self._close()
 
-    def forget(self) -> None:
-        """Free the sums. `.grad` stays as it is."""
+    def end_step(self) -> None:
         for bucket in self._buckets:
             bucket.total = None
 
@@ -161,6 +190,7 @@ class OrderedSum:
         shown = self._share(flat) if bucket.is_split else flat
         bucket.total = shown.to(torch.float32, copy=bucket.is_split)
         if earlier is not None and shown.dtype != torch.float32:
+            # Where `.grad` still shows the earlier sum, go on from all of that sum's bits.
             torch.where(earlier.to(shown.dtype) == shown, earlier, bucket.total, out=bucket.total)
 
     def _send_whole(self, bucket: Bucket) -> None:
@@ -168,7 +198,7 @@ class OrderedSum:
         flat = self._flat_gradients(bucket, compute)
         self._show(bucket, None)
         if flat is None:  # other ranks may have used these tensors
-            flat = torch.zeros(bucket.size, dtype=compute, device=self._world.device)
+            flat = torch.zeros(bucket.size, dtype=compute, device=self.group.device)
         self.send(bucket, flat)
 
     def _add(self, exchange: _Exchange) -> None:
@@ -181,9 +211,7 @@ class OrderedSum:
             bucket.total.add_(row)
         if bucket.is_split and self._syncs:
             flat = exchange.rows.new_empty(bucket.size, dtype=bucket.storage)
-            work = versions.all_gather(
-                flat, bucket.total.to(bucket.storage), self._world.group, async_op=True
-            )
+            work = versions.all_gather(flat, bucket.total.to(bucket.storage), self.group.group, async_op=True)
             self._gathering[bucket] = flat, work
 
     def _close(self) -> None:
@@ -210,11 +238,11 @@ class OrderedSum:
             return None
         is_covered = sum(map(len, grads.values())) == bucket.size
         flat = (torch.empty if is_covered else torch.zeros)(
-            bucket.size, dtype=dtype, device=self._world.device
+            bucket.size, dtype=dtype, device=self.group.device
         )
         views = [view for shard, view in bucket.views(flat) if shard in grads]
         torch_private.foreach_copy_(views, list(grads.values()))
         return flat
 
     def _share(self, flat: Tensor) -> Tensor:
-        return flat.view(self._world.size, -1)[self._world.rank]
+        return flat.view(self.group.size, -1)[self.group.rank]

@@ -132,14 +132,23 @@ def _without_wrapper_names(
 
 def _entry(model: nn.Module, name: str, own: Any, handler: Handler) -> Callable[..., Any]:
     """What stands in for `own`. It shows the same signature, and can be copied and pickled as `own` can."""
-    if not (inspect.ismethod(own) and own.__self__ is model):
-        return functools.update_wrapper(functools.partial(handler, model, own), own, updated=())
-    patched = own.__func__ if name in vars(model) else None
+    if inspect.ismethod(own) and own.__self__ is model:
+        return _method_entry(model, name, own.__func__, handler)
+    # Any other callable, such as the `partial` that accelerate's hooks put in place of `forward`.
+    return functools.update_wrapper(functools.partial(handler, model, own), own, updated=())
 
-    @functools.wraps(own.__func__, updated=())
+
+def _method_entry(
+    model: nn.Module, name: str, function: Callable[..., Any], handler: Handler
+) -> Callable[..., Any]:
+    """A bound method, so that a copy of the model gets one that is bound to the copy."""
+    is_the_objects_own = name in vars(model)
+
+    @functools.wraps(function, updated=())
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        # The class is asked each time, since other code may patch that too.
-        return handler(self, MethodType(patched or getattr(type(self), name), self), *args, **kwargs)
+        # A method of the class is looked up at each call, since other code may patch the class later.
+        current = function if is_the_objects_own else getattr(type(self), name)
+        return handler(self, MethodType(current, self), *args, **kwargs)
 
     method.__name__ = name  # pickle finds a bound method by it
     return MethodType(method, model)

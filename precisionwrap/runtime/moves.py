@@ -20,7 +20,6 @@ Move = Callable[[Tensor], Tensor]
 def guard(runtime: Runtime) -> None:
     held = {module for shard in runtime.shards() for module, _ in shard.plan.slots.values()}
     for module in {*held, runtime.model}:
-        registry.register(module, runtime)
         vars(module)["_apply"] = functools.partial(move, module)
     if runtime.backend.is_sharded:
         for module in runtime.model.modules():

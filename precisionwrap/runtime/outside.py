@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from precisionwrap.backends import Backend
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.internals import torch_private
-from precisionwrap.runtime import registry
+from precisionwrap.internals.owners import Owners
+from precisionwrap.runtime.host import Host
 from precisionwrap.shards.shard import Shard
 
 _WAY_OUT = "Call it from the model's forward, or from a method named in wrap_model(..., methods=[...])."
@@ -18,17 +18,19 @@ class OutsideUse:
     """Whole weights give a right gradient, though not in the policy's dtypes, so they get one warning.
     Shards would give a wrong result or an error that names nothing, so they are refused."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, runtime: Host) -> None:
+        self._runtime, self._backend = runtime, runtime.backend
         self._warned = False
         self.weights: dict[nn.Module, list[Shard]] = {}
-        for shard in backend.shards:
+        for shard in runtime.backend.shards:
             for module, _ in shard.plan.slots.values():
                 self.weights.setdefault(module, []).append(shard)
         for module in self.weights:
+            _guards.add(module, self)
             module.register_forward_pre_hook(_before_module)
 
-    def check(self, module: nn.Module, running: bool) -> None:
+    def check(self, module: nn.Module) -> None:
+        running = self._runtime.running
         if self._backend.is_sharded:
             for shard in self.weights[module]:
                 if not self._backend.can_use(shard):
@@ -65,7 +67,9 @@ class OutsideUse:
         )
 
 
+_guards: Owners[OutsideUse] = Owners()
+
+
 def _before_module(module: nn.Module, args: Any) -> None:
-    """One function for all modules. With a closure for each, torch.compile would compile every block again."""
-    if not torch.compiler.is_compiling() and (runtime := registry.runtime_for(module)) is not None:
-        runtime.outside.check(module, runtime.running)
+    if not torch.compiler.is_compiling() and (guard := _guards.get(module)) is not None:
+        guard.check(module)

@@ -1,32 +1,35 @@
 """From a parameter or a module back to its wrapped model, for code that is handed nothing else."""
 
 import weakref
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-if TYPE_CHECKING:
-    from precisionwrap.runtime.runtime import Runtime
+from precisionwrap.internals.owners import Owners
+from precisionwrap.runtime.runtime import Runtime
 
-_owners = WeakIdKeyDictionary()
+_owners: Owners[Runtime] = Owners()
 _names = WeakIdKeyDictionary()
-_runtimes: "weakref.WeakKeyDictionary[Runtime, None]" = weakref.WeakKeyDictionary()
+_runtimes: weakref.WeakKeyDictionary[Runtime, None] = weakref.WeakKeyDictionary()  # an ordered set
 
 
-def register(member: Tensor | nn.Module, runtime: "Runtime") -> None:
-    _owners[member] = weakref.ref(runtime)
+def register(runtime: Runtime) -> None:
+    """Lead to `runtime` from its model, its parameters, and the modules that hold them."""
     _runtimes[runtime] = None
+    _owners.add(runtime.model, runtime)
+    for shard in runtime.shards():
+        _owners.add(shard.param, runtime)
+        for module, _ in shard.plan.slots.values():
+            _owners.add(module, runtime)
 
 
-def runtimes() -> "list[Runtime]":
+def runtimes() -> list[Runtime]:
     """Those of all wrapped models that are alive, in the order of their wrapping."""
     return list(_runtimes)
 
 
-def runtime_for(member: Tensor | nn.Module) -> "Runtime | None":
-    owner = _owners.get(member)
-    return owner() if owner else None
+def runtime_for(member: Tensor | nn.Module) -> Runtime | None:
+    return _owners.get(member)
 
 
 def note_unwrapped(param: Tensor, name: str) -> None:

@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.backends import Backend, refuse_outer_ddp
+from precisionwrap.backends.base import Backend
+from precisionwrap.backends.foreign import refuse_outer_ddp
 from precisionwrap.errors import PolicyError, some
 from precisionwrap.gradients.loss_scale import LossScaler
 from precisionwrap.gradients.state import Gradients
@@ -17,7 +18,7 @@ from precisionwrap.internals.nested import Arguments, map_arguments, tensors_in
 from precisionwrap.numerics import noise
 from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import Policy
-from precisionwrap.runtime import registry, wide_sums
+from precisionwrap.runtime import wide_sums
 from precisionwrap.runtime.casting import cast_floats, explain_mismatch, rewrap_kept
 from precisionwrap.runtime.frozen import FrozenWeights
 from precisionwrap.runtime.outside import OutsideUse
@@ -31,37 +32,46 @@ ATTRIBUTE = "_precisionwrap"  # where the wrapped model and the user's own both 
 
 
 class Runtime:
+    """All that belongs to one wrapped model. `run` is the way into its forward.
+
+    The wrapped model and the user's own object both hold it, and optimizers, checkpoints and `Ema` work on it.
+    """
+
     def __init__(self, model: nn.Module, policy: Policy, plan: Plan, backend: Backend) -> None:
         self.model, self.policy, self.plan, self.backend = model, policy, plan, backend
         self.ranks, self.device = backend.ranks, backend.device
         self.shard_of = {id(shard.param): shard for shard in backend.shards}
-        self.scaler = LossScaler(policy.loss_scale)
-        self.gradients = Gradients(backend, policy, plan)
-        self.outside = OutsideUse(backend)
+
+        # Calls
         self.running = False  # whether a call is under way, so that one inside it is already under the policy
         self.called_from_inside: dict[
             str, bool
-        ] = {}  # for each of `methods`, where its latest call came from
-        self.reloads = 0  # how often weights have been loaded since their last update
+        ] = {}  # whether each of `methods` was last called from forward
+        self._has_trained = False  # whether any call has run with gradients on
+        self.outside = OutsideUse(self)
+        self._wide_sums = wide_sums.Scope(policy)
+        self._statistics = RunningStatistics(model, plan, self.ranks.all)
+
+        # Gradients
+        self.scaler = LossScaler(policy.loss_scale)
+        self.gradients = Gradients(backend, policy, plan)
+        backend.on_backward = self._on_backward
+
+        # Weights
+        self.updates = 0  # how often any optimizer has updated them. It keys the rounding noise.
+        self.reloads = 0  # how often they have been loaded since their last update
         self.was_widened = False  # whether a cast to fp32 has changed how they are stored
+        self._may_have_offers = False  # see `values.offer_hidden_bits`
+        self._frozen = FrozenWeights(backend.shards, policy)
+        self.state_dicts = StateDicts(self)
+
+        # What others have built on the model
         self.emas: WeakKeyDictionary[Any, None] = WeakKeyDictionary()  # the model's averages, oldest first
         self.waiting_averages: list[Any] = []  # saved ones, for the `Ema`s that a resumed run is yet to make
         self.applied_average: Mapping[Shard, Tensor] | None = None  # inside `Ema.applied()`, and unrounded
-        self.updates = 0  # how often any optimizer has updated the weights. It keys the rounding noise.
         # For `describe`: the optimizers that have been seen, and whether each is inside a wrapped one.
         self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, bool] = WeakKeyDictionary()
         self.traced_layout: Any = None  # an export's, kept by exporting/trace.py while it holds
-        self._statistics = RunningStatistics(model, plan, self.ranks.all)
-        self._wide_sums = wide_sums.Scope(policy)
-        self._frozen = FrozenWeights(backend.shards, policy)
-        self._may_have_offers = False
-        self._has_trained = False  # whether any call has run with gradients on
-        backend.on_backward = self._on_backward
-        for shard in backend.shards:
-            registry.register(shard.param, self)
-        for module in self.outside.weights:
-            registry.register(module, self)
-        self.state_dicts = StateDicts(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the user's model holds `None` in this place, and so is outside the policy."""

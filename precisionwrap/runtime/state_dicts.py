@@ -6,7 +6,7 @@ module stand where a weight is read or written, and trade this rank's shard for 
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,21 +15,21 @@ from precisionwrap.backends.base import is_distributed
 from precisionwrap.backends.sharded import SHARDED_WAY_OUT
 from precisionwrap.errors import PolicyError, StateDictError, some
 from precisionwrap.internals import modules, torch_private
-from precisionwrap.runtime import registry
+from precisionwrap.internals.owners import Owners
+from precisionwrap.runtime.host import Host
 from precisionwrap.shards import values
 from precisionwrap.shards.shard import Shard
-
-if TYPE_CHECKING:
-    from precisionwrap.runtime.runtime import Runtime
 
 State = dict[str, Any]
 
 
 class StateDicts:
-    def __init__(self, runtime: "Runtime") -> None:
+    """`save` and `load` go around the model's own methods, and its modules' hooks call back in here."""
+
+    def __init__(self, runtime: Host) -> None:
         self._runtime = runtime
         self._slots: dict[nn.Module, dict[str, Shard]] = {}
-        for shard in runtime.shards():
+        for shard in runtime.backend.shards:
             for module, attribute in () if shard.plan.quantised else shard.plan.slots.values():
                 self._slots.setdefault(module, {})[attribute] = shard
         self._gathered: dict[Shard, Tensor] | None = None  # during the whole model's `state_dict()`
@@ -37,13 +37,13 @@ class StateDicts:
         # During the whole model's load: the values for each weight or buffer, which wait until all are checked.
         self._waiting: dict[Shard | Tensor, Tensor] | None = None
 
-        # The hooks are plain functions, so in a copy or a pickle of the model they find no runtime, and do nothing.
+        # The hooks are plain functions, so in a copy or a pickle of the model they find no owner, and do nothing.
         for module in runtime.model.modules():
             if _wrapper_name(module):
                 module.register_state_dict_post_hook(_drop_wrapper_name)
                 module.register_load_state_dict_pre_hook(_add_wrapper_name)
             elif module in self._slots or torch_private.buffers_of(module):
-                registry.register(module, runtime)
+                _owners.add(module, self)
                 torch_private.add_first_state_dict_hook(module, _after_saving)
                 module.register_load_state_dict_pre_hook(_before_loading)
 
@@ -65,7 +65,7 @@ class StateDicts:
     @contextmanager
     def for_rank_0_only(self) -> Iterator[None]:
         """Inside, other ranks get NaNs that take no memory in place of gathered weights."""
-        self._rank_0_only = self._runtime.ranks.all.rank != 0
+        self._rank_0_only = self._runtime.backend.ranks.all.rank != 0
         try:
             yield
         finally:
@@ -92,7 +92,7 @@ class StateDicts:
                 "every rank, or save the whole model and load it again."
             )
         else:
-            whole = shard.gather(shard.local, self._runtime.ranks.all)
+            whole = shard.gather(shard.local, self._runtime.backend.ranks.all)
             stand_in = torch.full((), torch.nan, dtype=whole.dtype, device="cpu").expand(shard.shape)
             whole = stand_in if self._rank_0_only else whole.cpu()
         if self._gathered is not None:
@@ -133,7 +133,9 @@ class StateDicts:
 
     def _without_ties(self, result: Any, found: Mapping[Any, Tensor]) -> Any:
         """One name of a tied weight is enough, as in the files of transformers."""
-        known = {name for shard in self._runtime.shards() if shard in found for name in shard.plan.slots}
+        known = {
+            name for shard in self._runtime.backend.shards if shard in found for name in shard.plan.slots
+        }
         missing, unexpected = ([modules.clean(name) for name in names] for names in result)
         return torch_private.IncompatibleKeys([name for name in missing if name not in known], unexpected)
 
@@ -179,14 +181,17 @@ class StateDicts:
             runtime.backend.note_change([target])
 
 
+_owners: Owners[StateDicts] = Owners()
+
+
 def _after_saving(module: nn.Module, state: State, prefix: str, _: Any) -> None:
-    if (runtime := registry.runtime_for(module)) is not None:
-        runtime.state_dicts._make_whole(module, state, prefix)
+    if (owner := _owners.get(module)) is not None:
+        owner._make_whole(module, state, prefix)
 
 
 def _before_loading(module: nn.Module, state: State, prefix: str, *_: Any) -> None:
-    if (runtime := registry.runtime_for(module)) is not None:
-        runtime.state_dicts._take(module, state, prefix)
+    if (owner := _owners.get(module)) is not None:
+        owner._take(module, state, prefix)
 
 
 def _wrapper_name(module: nn.Module) -> str | None:

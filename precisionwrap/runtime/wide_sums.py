@@ -150,9 +150,8 @@ def _prepare_lookup(
 ) -> tuple[Tensor, Tensor, int | None]:
     if _running:
         _running[-1].has_widened = True
-    if (
-        max_norm is not None
-    ):  # torch would do this to the table that it is given, which may be a temporary one
+    if max_norm is not None:
+        # torch would do this to the table that it is given, which may be a temporary one.
         torch.embedding_renorm_(weight.data, ids.contiguous(), max_norm, norm_type)
     if weight.requires_grad and torch.is_grad_enabled():
         return _wide_table(ids, weight, padding)

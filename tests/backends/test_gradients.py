@@ -43,7 +43,7 @@ def accumulate(model, optimizer, values, local):
 @on_ranks("single", *DISTRIBUTED, ("fsdp1", 1), policy=WIDE_SUMS, local=[False, True])
 def test_micro_batches_add_up_in_the_accumulate_dtype(backend, policy, local):
     model, optimizer = wrapped_sgd(Dot([1.0, 1.0]), WIDE_SUMS[policy], backend)
-    sums = runtime_of(model).gradients.accumulator.sums
+    sums = runtime_of(model).gradients.micro_batches.sums
     assert accumulate(model, optimizer, [2], local) == [2, 2] and not sums
     for set_to_none in (True, False):
         model.zero_grad(set_to_none)

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging, WeightAveraging
 
-from precisionwrap.backends import backend_class
+from precisionwrap.backends.choice import backend_class
 from precisionwrap.errors import PolicyError
 from precisionwrap.integrations import handover
 from precisionwrap.policy import BackendConfig, Policy
