@@ -28,7 +28,7 @@ def llama(hidden: int, layers: int) -> transformers.LlamaForCausalLM:
         hidden_size=hidden,
         intermediate_size=hidden * 11 // 4,
         num_hidden_layers=layers,
-        num_attention_heads=hidden // 64,
+        num_attention_heads=max(1, hidden // 64),
         use_cache=False,
     )
     return transformers.LlamaForCausalLM(config)

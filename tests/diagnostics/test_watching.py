@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from precisionwrap.backends.observe import Piece, matmul_dtype
 from precisionwrap.diagnostics import formats
-from precisionwrap.diagnostics.rendezvous import OVERTIME
 from precisionwrap.diagnostics.launch import report
+from precisionwrap.diagnostics.rendezvous import OVERTIME
 from precisionwrap.diagnostics.run import Run
 from precisionwrap.diagnostics.watch import sampling
 from precisionwrap.diagnostics.watch.watcher import Watcher
