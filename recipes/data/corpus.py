@@ -12,8 +12,8 @@ import numpy as np
 
 from recipes.config import Config
 from recipes.data.batches import Row, pack
-from recipes.data.examples import Example
 from recipes.data.preview import mark_targets
+from recipes.data.records.examples import Example
 from recipes.data.sources import name_of, read_dataset, read_file
 from recipes.data.tokens import Encoded, Encoder, Tokens
 from recipes.errors import RecipeError

@@ -1,8 +1,6 @@
 """Where examples come from: a file, a hub dataset, or the demo."""
 
-import ast
 import importlib
-import sysconfig
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,14 +8,15 @@ from types import ModuleType
 from typing import Any
 
 from precisionwrap.tools import closest
-from recipes.data.arrow import arrow_records
-from recipes.data.columns import columns_of
 from recipes.data.config import Columns, DatasetConfig
-from recipes.data.examples import Example, to_example
-from recipes.data.json_files import read_json
-from recipes.data.tables import Header, find_header, fits, read_table
-from recipes.data.text import TextFile, open_text
-from recipes.data.values import BadRecord
+from recipes.data.files.arrow import arrow_records
+from recipes.data.files.decoding import TextFile, open_text
+from recipes.data.files.demo import docstrings
+from recipes.data.files.json_records import read_json
+from recipes.data.files.tables import Header, find_header, fits, read_table
+from recipes.data.records.columns import columns_of
+from recipes.data.records.examples import Example, to_example
+from recipes.data.records.values import BadRecord
 from recipes.errors import RecipeError, Unavailable, brief, explained
 
 Records = Iterable[tuple[int, Any]]
@@ -34,7 +33,7 @@ def read_dataset(config: DatasetConfig) -> Iterator[Example]:
         return read_file(config.path, config.columns, config.encoding)
     if config.name is not None:
         return _examples(config.name, _hub(config), config.columns)
-    return _examples(DEMO, enumerate(_docstrings(), 1), Columns())
+    return _examples(DEMO, enumerate(docstrings(), 1), Columns())
 
 
 def read_file(path: str, columns: Columns, encoding: str | None = None) -> Iterator[Example]:
@@ -138,21 +137,3 @@ def _hub(config: DatasetConfig) -> Records:
         ) from error
     batches = dataset.with_format("arrow").iter(1024)
     return enumerate((record for batch in batches for record in arrow_records(batch)), 1)
-
-
-def _docstrings() -> Iterator[dict[str, str]]:
-    """Real text that every machine has: public functions, and the first paragraph of their docstrings."""
-    for file in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(file.read_bytes())
-        scopes = [(file.stem, tree.body)]
-        scopes += [
-            (f"{file.stem}.{node.name}", node.body) for node in tree.body if isinstance(node, ast.ClassDef)
-        ]
-        for scope, body in scopes:
-            for node in body:
-                if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
-                    summary = " ".join((ast.get_docstring(node) or "").partition("\n\n")[0].split())
-                    signature = f"{scope}.{node.name}({ast.unparse(node.args)})"
-                    if summary and len(signature) + len(summary) <= 300:
-                        yield {"question": signature, "answer": summary}

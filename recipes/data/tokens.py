@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recipes.data.examples import Example
-from recipes.data.stops import Marks
-from recipes.data.targets import TargetFinder, Targets
-from recipes.data.template import OTHER_TEMPLATE, Refused, Span, Template
-from recipes.data.values import BadRecord
+from recipes.data.chat.stop_tokens import Marks
+from recipes.data.chat.targets import TargetFinder, Targets
+from recipes.data.chat.template import OTHER_TEMPLATE, Refused, Span, Template
+from recipes.data.records.examples import Example
+from recipes.data.records.values import BadRecord
 from recipes.errors import RecipeError, explained
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from recipes.config import ModelConfig
-from recipes.data.text import open_text
+from recipes.data.files.decoding import open_text
 from recipes.data.tokens import plain_template
 from recipes.errors import RecipeError, explained
 from recipes.model.hub import fetching, require_reachable

@@ -8,7 +8,7 @@ import itertools
 import re
 
 from recipes.data.config import Columns
-from recipes.data.examples import to_example
+from recipes.data.records.examples import to_example
 from recipes.data.tokens import Encoder
 from recipes.model.tokenizer import byte_tokenizer
 

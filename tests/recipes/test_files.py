@@ -12,9 +12,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from recipes.data.config import Columns
-from recipes.data.json_files import MAX_NESTING
+from recipes.data.files.decoding import MAX_RECORD
+from recipes.data.records.values import MAX_NESTING
 from recipes.data.sources import read_dataset, read_file
-from recipes.data.text import MAX_RECORD
 from recipes.errors import RecipeError
 from tests.recipes.conftest import dataset_config
 

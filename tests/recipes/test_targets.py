@@ -4,6 +4,8 @@ import json
 
 import datasets
 import pytest
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken
@@ -253,10 +255,12 @@ def test_no_text_is_mistaken_for_another_or_for_the_templates_own(pairs):
 
 
 def test_the_default_models_own_tokenizer():
+    config = model_config()
     try:
-        tokenizer = load_tokenizer(model_config())
-    except RecipeError as error:
-        pytest.skip(str(error))
+        hf_hub_download(config.name, "tokenizer.json")
+    except LocalEntryNotFoundError:
+        pytest.skip("The hub is out of reach, and its cache lacks this tokenizer.")
+    tokenizer = load_tokenizer(config)
     encoder, turns = Encoder(tokenizer), CONVERSATIONS["many turns"]
     theirs = tokenizer.apply_chat_template(
         turns, chat_template=TEMPLATES["smollm2_training"], return_assistant_tokens_mask=True

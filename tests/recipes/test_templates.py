@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from recipes.data import drops, targets
+from recipes.data.chat import drops, targets
 from recipes.data.tokens import Encoder
 from recipes.errors import RecipeError
 from tests.recipes.conversations import CONVERSATIONS, encode, record, shown, tokenizer_for

@@ -11,7 +11,7 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 from precisionwrap.ranks.group import Group
 from recipes.data.batches import Collator, count_targets, pack, stream
 from recipes.data.corpus import Corpus
-from recipes.data.examples import Example
+from recipes.data.records.examples import Example
 from recipes.data.tokens import Encoder, Tokens, plain_template
 from recipes.errors import RecipeError
 from recipes.model.tokenizer import byte_tokenizer

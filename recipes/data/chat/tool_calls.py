@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from recipes.data.values import BadRecord, from_json, is_blank, show
+from recipes.data.records.values import BadRecord, from_json, is_blank, show
 
 Json = dict[str, Any]
 

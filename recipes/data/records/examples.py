@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from recipes.data.columns import columns_of
 from recipes.data.config import Columns
-from recipes.data.turns import Message, is_target, read_turns
-from recipes.data.values import BadRecord, as_list, as_text, from_json, is_blank, plain_name, show
+from recipes.data.records.columns import columns_of
+from recipes.data.records.turns import Message, is_target, read_turns
+from recipes.data.records.values import BadRecord, as_list, as_text, from_json, is_blank, plain_name, show
 
 _PREFERENCES = ({"chosen", "rejected"}, {"preferredoutput", "nonpreferredoutput"})
 

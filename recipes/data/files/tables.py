@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from recipes.data.columns import find_columns
 from recipes.data.config import Columns
-from recipes.data.examples import refuse_preferences
-from recipes.data.text import MAX_RECORD, TextFile
-from recipes.data.values import BadRecord
+from recipes.data.files.decoding import MAX_RECORD, TextFile
+from recipes.data.records.columns import find_columns
+from recipes.data.records.examples import refuse_preferences
+from recipes.data.records.values import BadRecord
 from recipes.errors import RecipeError
 
 DELIMITERS = ",\t;|"

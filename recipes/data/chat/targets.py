@@ -7,13 +7,13 @@ import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from recipes.data import drops
-from recipes.data.examples import Example
-from recipes.data.pieces import Piece, Tagged, render_and_locate, take_tags
-from recipes.data.stops import Marks, find_header, find_stops
-from recipes.data.template import Refused, Span, Template
-from recipes.data.turns import is_target
-from recipes.data.values import BadRecord
+from recipes.data.chat import drops
+from recipes.data.chat.stop_tokens import Marks, find_header, find_stops
+from recipes.data.chat.tagging import Piece, Tagged, render_and_locate, take_tags
+from recipes.data.chat.template import Refused, Span, Template
+from recipes.data.records.examples import Example
+from recipes.data.records.turns import is_target
+from recipes.data.records.values import BadRecord
 
 NO_STOP = "with an earlier reply that the chat template ends with no stop token"
 

@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from recipes.data.calls import Json
-from recipes.data.template import OTHER_TEMPLATE, Chat, Refused, Span, Template
-from recipes.data.turns import REASONING_KEYS, Message, reasoning_of
-from recipes.data.values import BadRecord
+from recipes.data.chat.template import OTHER_TEMPLATE, Chat, Refused, Span, Template
+from recipes.data.chat.tool_calls import Json
+from recipes.data.records.turns import REASONING_KEYS, Message, reasoning_of
+from recipes.data.records.values import BadRecord
 
 Kind = Literal["content", "reasoning", "call", "argument"]
 

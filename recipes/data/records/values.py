@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from recipes.data.json_files import MAX_NESTING, depth
+MAX_NESTING = 64
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
@@ -100,3 +100,12 @@ def from_json(value: object, name: str) -> Any:
     if depth(parsed) > MAX_NESTING:
         raise too_deep
     return parsed
+
+
+def depth(value: Any) -> int:
+    """How many lists and objects stand inside each other, at most."""
+    levels, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        levels += 1
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+    return levels

@@ -11,9 +11,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from recipes.data.calls import Json, standard_call, standard_tool, with_ids
-from recipes.data.examples import Example
-from recipes.data.turns import REASONING_KEYS, Message, reasoning_of
+from recipes.data.chat.tool_calls import Json, standard_call, standard_tool, with_ids
+from recipes.data.records.examples import Example
+from recipes.data.records.turns import REASONING_KEYS, Message, reasoning_of
 from recipes.errors import brief
 
 Span = tuple[int, int]

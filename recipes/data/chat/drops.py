@@ -1,9 +1,9 @@
 """What a chat template left out of a conversation: an error, or a note for the report."""
 
-from recipes.data.pieces import Piece
-from recipes.data.template import OTHER_TEMPLATE, Chat
-from recipes.data.turns import is_target, reasoning_of
-from recipes.data.values import BadRecord, show
+from recipes.data.chat.tagging import Piece
+from recipes.data.chat.template import OTHER_TEMPLATE, Chat
+from recipes.data.records.turns import is_target, reasoning_of
+from recipes.data.records.values import BadRecord, show
 
 _LOST = "that the chat template drops"
 EARLIER_REASONING = f"with reasoning {_LOST} from earlier turns"

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from recipes.data import template as probes
-from recipes.data.template import Template
-from recipes.data.turns import Message
+from recipes.data.chat import template as probes
+from recipes.data.chat.template import Template
+from recipes.data.records.turns import Message
 
 
 class Marks:

@@ -5,7 +5,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from recipes.data.values import BadRecord, as_list, as_text, from_json, is_part, part_value, plain_name, show
+from recipes.data.records.values import (
+    BadRecord,
+    as_list,
+    as_text,
+    from_json,
+    is_part,
+    part_value,
+    plain_name,
+    show,
+)
 
 Message = dict[str, Any]
 

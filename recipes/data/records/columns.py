@@ -7,7 +7,7 @@ from typing import Any
 
 from precisionwrap.tools import some
 from recipes.data.config import Columns
-from recipes.data.values import BadRecord, is_blank, plain_name, show
+from recipes.data.records.values import BadRecord, is_blank, plain_name, show
 
 # Each part that a column can play, and the names that it goes by.
 _USUAL_NAMES = {

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from recipes.data.text import MAX_RECORD, TextFile, too_long
+from recipes.data.files.decoding import MAX_RECORD, TextFile, too_long
+from recipes.data.records.values import MAX_NESTING, depth
 from recipes.errors import RecipeError
 
-MAX_NESTING = 64
 MAX_DOCUMENT = 2**31  # characters; an array may stand on one line
 
 _SPACE = re.compile(r"\s*")
@@ -116,12 +116,3 @@ class _Document:
     def _move(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)
         self.at = to
-
-
-def depth(value: Any) -> int:
-    """How many lists and objects stand inside each other, at most."""
-    levels, level = 0, [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        levels += 1
-        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
-    return levels

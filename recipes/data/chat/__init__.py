@@ -1,0 +1,1 @@
+"""Conversations through a chat template, and the parts of the text that the loss covers."""

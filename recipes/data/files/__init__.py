@@ -1,0 +1,1 @@
+"""File formats. Each reader gives records, with the line that each starts on."""

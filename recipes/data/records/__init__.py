@@ -1,0 +1,1 @@
+"""What a record means: which columns and turns make up its example."""
