@@ -21,7 +21,7 @@ def wrap_trainer(
     The trainer is changed in place and returned. `trainer.model` stays your own object, and is wrapped when it
     is first trained or evaluated. The other arguments are those of `wrap_model`.
     """
-    from precisionwrap.integrations.transformers import put_under_policy
+    from precisionwrap.integrations.trainer.setup import put_under_policy
 
     put_under_policy(trainer, policy, backend, mesh)
     return trainer

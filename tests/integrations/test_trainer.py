@@ -65,7 +65,9 @@ def test_grpo_equals_the_stock_trainer(backend, tmp_path):
         assert run("grpo", tmp_path, "fp32", each, **options)[1] == pytest.approx(
             expected, rel=1e-3, abs=1e-5
         )
-    assert run("grpo", tmp_path, "bf16_sr", backends(backend)[-1], **options)[1][1] > 0
+    # The same seed draws the same completions in bf16, so the first gradient's norm differs only by rounding.
+    _, in_bf16 = run("grpo", tmp_path, "bf16_sr", backends(backend)[-1], **options)
+    assert in_bf16[1] == pytest.approx(expected[1], rel=0.03) and in_bf16[1] != expected[1]
 
 
 @on_ranks(*GROUPS, setting=[("sft", "bf16_sr"), ("plain", "fp16_master")])

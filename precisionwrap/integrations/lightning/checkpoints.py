@@ -11,12 +11,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from precisionwrap.checkpoint.load import Checkpoint
-from precisionwrap.checkpoint.save import save
 from precisionwrap.errors import CheckpointError
-from precisionwrap.integrations.lightning.parts import Parts
-from precisionwrap.optim.optimizer import WrappedOptimizer
-from precisionwrap.runtime.runtime import Runtime, runtime_of
+from precisionwrap.integrations.session import Session
 
 KEY = "precisionwrap"  # of the token, in what stands for each optimizer's state in the file
 
@@ -34,17 +30,10 @@ def token_of(checkpoint: Mapping[str, Any], state: Mapping[str, Any]) -> str | N
     return state.get(KEY) if state else checkpoint.get(KEY)
 
 
-def save_training_state(
-    path: str | os.PathLike[str], parts: Parts, optimizers: list[WrappedOptimizer]
-) -> str:
+def save_training_state(path: str | os.PathLike[str], session: Session) -> str:
     """Returns the token."""
-    token = runtime_of(next(iter(parts.values()))).ranks.all.from_rank_0(uuid.uuid4().hex)
-    averaged: set[Runtime] = set()
-    for index, optimizer in enumerate(optimizers):
-        for prefix, runtime in _trained_by(optimizer, parts).items():
-            emas = [] if runtime in averaged else list(runtime.emas)
-            save(folder_of(path) / token / _name(prefix, index), runtime, optimizer, token, True, emas)
-            averaged.add(runtime)
+    token = session.world.from_rank_0(uuid.uuid4().hex)
+    session.save({pair: folder_of(path) / token / pair.name for pair in session.pairs()}, extra=token)
     return token
 
 
@@ -61,42 +50,22 @@ def remove_earlier(path: str | os.PathLike[str], keep: Collection[str | None]) -
 
 
 def load_training_state(
-    path: str | os.PathLike[str],
-    tokens: Mapping[int, str],
-    parts: Parts,
-    optimizers: list[WrappedOptimizer],
-    in_file: Collection[str],
+    path: str | os.PathLike[str], tokens: Mapping[int, str], session: Session, in_file: Collection[str]
 ) -> None:
     """`tokens` is by optimizer, and `in_file` has the names that Lightning has loaded from the file."""
-    found: list[tuple[str, Runtime, Checkpoint]] = []
-    for index, token in tokens.items():
+    opened = {}
+    for pair in session.pairs():
+        if pair.optimizer is None or pair.optimizer not in tokens:
+            continue
+        token = tokens[pair.optimizer]
+        # Before format 3, the folder held one save, and had no subfolder for it.
         folder = folder_of(path) / token if (folder_of(path) / token).is_dir() else folder_of(path)
-        for prefix, runtime in _trained_by(optimizers[index], parts).items():
-            own = folder / _name(prefix, index)
-            saved = (
-                Checkpoint(own, runtime, optimizers[index])
-                if runtime.ranks.all.from_rank_0(own.is_dir())
-                else None
+        is_there = session.world.from_rank_0((folder / pair.name).is_dir())
+        saved = session.open(pair, folder / pair.name) if is_there else None
+        if saved is None or saved.extra != token:
+            raise CheckpointError(
+                f"{folder_of(path)} is missing, or is from another save than {path}, and holds the optimizer's "
+                "state. Copy the two together, or load only the weights with load_from_checkpoint."
             )
-            if saved is None or saved.extra != token:
-                raise CheckpointError(
-                    f"{folder_of(path)} is missing, or is from another save than {path}, and holds the optimizer's "
-                    "state. Copy the two together, or load only the weights with load_from_checkpoint."
-                )
-            found.append((prefix, runtime, saved))
-    averaged: set[Runtime] = set()
-    for prefix, runtime, saved in found:
-        saved.load({name.removeprefix(prefix) for name in in_file if name.startswith(prefix)})
-        if runtime not in averaged:
-            saved.fill_emas()
-        averaged.add(runtime)
-
-
-def _trained_by(optimizer: WrappedOptimizer, parts: Parts) -> dict[str, Runtime]:
-    held = set(optimizer.held_shards())
-    runtimes = {prefix: runtime_of(part) for prefix, part in parts.items()}
-    return {prefix: runtime for prefix, runtime in runtimes.items() if not held.isdisjoint(runtime.shards())}
-
-
-def _name(prefix: str, index: int) -> str:
-    return f"{prefix}optimizer-{index}"
+        opened[pair] = saved
+    session.resume(opened, in_file)

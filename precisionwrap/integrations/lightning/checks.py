@@ -6,13 +6,13 @@ from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveragin
 
 from precisionwrap.backends.choice import backend_class
 from precisionwrap.errors import PolicyError
-from precisionwrap.integrations import handover
+from precisionwrap.integrations import requirements
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.ranks.group import Group
 
 
 def check_policy(policy: Policy) -> None:
-    handover.refuse_reproducible(policy, "PolicyStrategy")
+    requirements.refuse_reproducible(policy, "PolicyStrategy")
     if policy.update_in_backward:
         raise PolicyError(
             "PolicyStrategy cannot honour update_in_backward: Lightning's hooks expect gradients between backward "

@@ -14,31 +14,31 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from precisionwrap.errors import PolicyError, some
+from precisionwrap.integrations.session import Session
 from precisionwrap.internals import modules, torch_private
 from precisionwrap.plan.outputs import ITSELF, find_outputs
 from precisionwrap.plan.plan import make_plan
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.runtime.casting import cast_floats
-from precisionwrap.wrap import wrap
-from precisionwrap.wrapped import WrappedModel
 
-Parts = dict[str, WrappedModel]  # by the prefix of their names in the module's state dict
 STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
-def wrap_parts(module: Any, policy: Policy, backend: BackendConfig) -> Parts:
+def wrap_parts(session: Session, module: Any, optimizers: list[Optimizer]) -> None:
     if module.automatic_optimization:
-        return {"": wrap(module, policy, backend, methods=STEPS, framework_clips=True)}
+        session.wrap_model(module, optimizers=optimizers, methods=STEPS)
+        return
+    policy, backend = session.policy, session.backend
     make_plan(module, policy, backend)  # refuses a pattern that matches nothing in the whole module
     parts = {name: part for name, part in _submodules(module) if modules.size(part)}
     _require_one_part_for_each_weight(module, parts)
     outputs = find_outputs(module, policy)
-    return {
-        f"{name}.": wrap(part, *_settings_for(name, part, policy, backend, outputs), framework_clips=True)
-        for name, part in parts.items()
-    }
+    for name, part in parts.items():
+        settings = _settings_for(name, part, policy, backend, outputs)
+        session.wrap_model(part, f"{name}.", optimizers=optimizers, settings=settings)
 
 
 def _submodules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -1,8 +1,8 @@
 """The strategy, and the precision plugin that it brings along."""
 
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,19 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from precisionwrap.auto import choose_backend
-from precisionwrap.clipping.clip import clip_by_norm, clip_by_value
 from precisionwrap.errors import PolicyError
-from precisionwrap.integrations import handover
+from precisionwrap.integrations import requirements
 from precisionwrap.integrations.lightning import averaging, checkpoints, checks
-from precisionwrap.integrations.lightning.parts import Parts, StepOutputs, wrap_parts
+from precisionwrap.integrations.lightning.parts import StepOutputs, wrap_parts
+from precisionwrap.integrations.session import Session
 from precisionwrap.internals import torch_private
-from precisionwrap.optim.optimizer import WrappedOptimizer, wrap_optimizer
+from precisionwrap.optim.optimizer import WrappedOptimizer
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.policy.sources import BackendSource, PolicySource, load_policy, read_backend
+from precisionwrap.ranks.group import Group
 from precisionwrap.ranks.startup import connect
-from precisionwrap.runtime.runtime import Runtime, runtime_of
-from precisionwrap.wrap import no_sync
+from precisionwrap.runtime.runtime import runtime_of
+from precisionwrap.wrapped import WrappedModel
 
 SUPPORTED = ">=2.6,<3"
 
@@ -35,7 +36,10 @@ class _Wrapping:
     """Kept on the LightningModule, which may meet several trainers. A copy of the module has none."""
 
     def __init__(
-        self, parts: Parts, outputs: StepOutputs | None, settings: tuple[Policy, BackendConfig]
+        self,
+        parts: dict[str, WrappedModel],
+        outputs: StepOutputs | None,
+        settings: tuple[Policy, BackendConfig],
     ) -> None:
         self.parts, self.outputs, self.settings = parts, outputs, settings
 
@@ -52,10 +56,11 @@ class PolicyStrategy(DDPStrategy):
     optimizers: list[Any]
 
     def __init__(self, policy: PolicySource, backend: BackendSource = "auto") -> None:
-        handover.require_version("lightning", SUPPORTED, Precision, ["_after_closure"])
+        requirements.require_version("lightning", SUPPORTED, Precision, ["_after_closure"])
         super().__init__(precision_plugin=_PolicyPrecision(self))
         self._policy, self._backend = load_policy(policy), backend
         checks.check_policy(self._policy)
+        self._session: Session | None = None  # from `setup` on
         self._loaded_from: Any = None
         self._loaded_names: set[str] = set()
         self._latest_token: str | None = None
@@ -65,12 +70,9 @@ class PolicyStrategy(DDPStrategy):
         return vars(self.lightning_module).get("_precisionwrap_parts")
 
     @property
-    def _parts(self) -> Parts:
-        return {} if self._wrapping is None else self._wrapping.parts
-
-    @property
-    def _runtimes(self) -> list[Runtime]:
-        return [runtime_of(part) for part in self._parts.values()]
+    def session(self) -> Session:
+        assert self._session is not None, "Lightning has not called setup"
+        return self._session
 
     # Setting up
 
@@ -88,25 +90,30 @@ class PolicyStrategy(DDPStrategy):
         if self.world_size == 1:  # that sampler would shuffle data which the loader does not
             trainer._accelerator_connector.use_distributed_sampler = False
         fitting = trainer.state.fn == TrainerFn.FITTING
-        policy = self._policy
-        checks.check_clipping(trainer, policy)
-        backend = self._chosen_backend(policy)
+        checks.check_clipping(trainer, self._policy)
+        world = connect()
+        backend = self._chosen_backend(world)
         if fitting:
             checks.check_callbacks(trainer, backend)
         if self._wrapping is None and self._layer_sync:
             self._layer_sync.apply(self.lightning_module)
         if fitting:
             self.setup_optimizers(trainer)
+        self._session = Session(self._policy, backend, world, self._current_optimizers)
         if self._wrapping is None:
-            self._wrap(policy, backend, self.optimizers if fitting else [])
+            self._wrap(self.optimizers if fitting else [])
+        else:
+            self.session.models = self._wrapping.parts
         if fitting:
-            models = list(self._parts.values())
-            self.optimizers = [wrap_optimizer(optimizer, models) for optimizer in self.optimizers]
+            self.optimizers = [self.session.wrap_optimizer(optimizer) for optimizer in self.optimizers]
         self.model_to_device()
 
-    def _chosen_backend(self, policy: Policy) -> BackendConfig:
-        world = connect()
-        handover.require_same_ranks(
+    def _current_optimizers(self) -> list[WrappedOptimizer]:
+        return self.optimizers
+
+    def _chosen_backend(self, world: Group) -> BackendConfig:
+        policy = self._policy
+        requirements.require_same_ranks(
             world, self.root_device, self.world_size, "Set devices and num_nodes to match."
         )
         asked = read_backend(self._backend, world.size)
@@ -119,13 +126,12 @@ class PolicyStrategy(DDPStrategy):
             )
         return backend
 
-    def _wrap(self, policy: Policy, backend: BackendConfig, optimizers: list[Any]) -> None:
-        module = self.lightning_module
-        with handover.following_parameters(module, optimizers):
-            parts = wrap_parts(module, policy, backend)
-        dtype = policy.output_dtype if module.automatic_optimization else None
+    def _wrap(self, optimizers: list[Any]) -> None:
+        module, session = self.lightning_module, self.session
+        wrap_parts(session, module, optimizers)
+        dtype = session.policy.output_dtype if module.automatic_optimization else None
         outputs = None if dtype is None else StepOutputs(module, dtype)
-        module._precisionwrap_parts = _Wrapping(parts, outputs, (policy, backend))
+        module._precisionwrap_parts = _Wrapping(session.models, outputs, (session.policy, session.backend))
 
     def model_to_device(self) -> None:
         """Wrapping has moved the weights. This moves the rest, such as metrics."""
@@ -159,22 +165,17 @@ class PolicyStrategy(DDPStrategy):
         self._require_equal_batches("prediction", self.lightning_module.trainer.num_predict_batches)
 
     def _require_equal_batches(self, stage: str, counts: object) -> None:
-        backend = self._runtimes[0].backend
-        if backend.is_sharded:
-            checks.require_equal_batches(counts, stage, backend.ranks.all, backend.config)
+        if self.session.is_sharded:
+            checks.require_equal_batches(counts, stage, self.session.world, self.session.backend)
 
-    @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for part in self._parts.values():
-                stack.enter_context(no_sync(part))
-            yield
+    def block_backward_sync(self) -> AbstractContextManager[None]:
+        return self.session.no_sync()
 
     # Checkpoints
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         with ExitStack() as stack:
-            for runtime in self._runtimes:
+            for runtime in map(runtime_of, self._wrapping.parts.values() if self._wrapping else ()):
                 stack.enter_context(runtime.state_dicts.for_rank_0_only())
             return self.lightning_module.state_dict()
 
@@ -186,7 +187,7 @@ class PolicyStrategy(DDPStrategy):
         token = None
         # Hooks often run on rank 0 alone, and its file is the one that is written.
         if self.broadcast(bool(states)):
-            token = checkpoints.save_training_state(filepath, self._parts, self.optimizers)
+            token = checkpoints.save_training_state(filepath, self.session)
         for state in states:
             state[checkpoints.KEY] = token
         super().save_checkpoint(checkpoint, filepath, storage_options)
@@ -222,9 +223,7 @@ class PolicyStrategy(DDPStrategy):
                 optimizer.load_state_dict(state)
             elif token := checkpoints.token_of(checkpoint, state):
                 tokens[index] = token
-        checkpoints.load_training_state(
-            self._loaded_from, tokens, self._parts, self.optimizers, self._loaded_names
-        )
+        checkpoints.load_training_state(self._loaded_from, tokens, self.session, self._loaded_names)
 
 
 class _PolicyPrecision(Precision):
@@ -239,21 +238,19 @@ class _PolicyPrecision(Precision):
         return wrapping.outputs.step() if wrapping and wrapping.outputs else nullcontext()
 
     def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        with self._strategy.optimizers[0].scaled_loss(tensor) as scaled:  # all optimizers share one scale
+        with self._strategy.session.scaled_loss(tensor) as scaled:
             model.backward(scaled, *args, **kwargs)
 
     def _after_closure(self, model: Any, optimizer: Any) -> None:
         # As under Lightning's own mixed precision, on_before_optimizer_step sees unscaled gradients.
-        for runtime in self._strategy._runtimes:
-            runtime.gradients.unscale()
+        self._strategy.session.unscale()
         super()._after_closure(model, optimizer)
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
-        runtimes = self._strategy._runtimes
-        clip_by_norm(runtimes, _ours(optimizer).held_shards(), clip_val, runtimes[0].policy.clip.norm_type)
+        self._strategy.session.clip_by_norm(clip_val, _ours(optimizer))
 
     def clip_grad_by_value(self, optimizer: Any, clip_val: float) -> None:
-        clip_by_value(self._strategy._runtimes, _ours(optimizer).held_shards(), clip_val)
+        self._strategy.session.clip_by_value(clip_val, _ours(optimizer))
 
 
 def _ours(optimizer: Any) -> WrappedOptimizer:

@@ -3,13 +3,12 @@
 import re
 from typing import Any
 
-from torch.distributed.device_mesh import DeviceMesh
-
 from precisionwrap.backends.choice import backend_class
 from precisionwrap.errors import PolicyError
-from precisionwrap.integrations import fused_heads
-from precisionwrap.integrations.accelerate import remove_autocast
-from precisionwrap.integrations.handover import require_version
+from precisionwrap.integrations.requirements import require_version
+from precisionwrap.integrations.session import Session
+from precisionwrap.integrations.trainer import fused_heads
+from precisionwrap.integrations.trainer.accelerator import remove_autocast
 from precisionwrap.policy import BackendConfig, Policy, as_plain
 from precisionwrap.runtime.runtime import is_wrapped, runtime_of
 from precisionwrap.wrap import wrap
@@ -39,16 +38,16 @@ def refuse_unsupported(trainer: Any, policy: Policy, backend: BackendConfig) -> 
         )
 
 
-def wrap_reference(trainer: Any, policy: Policy, backend: BackendConfig, mesh: DeviceMesh | None) -> None:
+def wrap_reference(trainer: Any, session: Session) -> None:
     """Its scores are subtracted from the model's, so both must come from the same arithmetic."""
     if getattr(trainer, "ref_model", None) is not None:
         trainer.ref_model = reference = remove_autocast(trainer.ref_model)
         if not is_wrapped(reference):
             wrap(
                 reference.requires_grad_(False),
-                policy,
-                backend,
-                mesh=mesh,
+                session.policy,
+                session.backend,
+                mesh=session.mesh,
                 reference_of=runtime_of(trainer.model),
             )
 
