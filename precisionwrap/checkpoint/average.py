@@ -21,12 +21,12 @@ def require_own(ema: Ema, runtime: Runtime) -> None:
         raise CheckpointError("ema is the average of another model. Give each model its own checkpoint.")
 
 
-def pieces(averages: list[Average]) -> dict[str, FlatRange]:
+def pieces(averages: list[Average], mine: set[Shard]) -> dict[str, FlatRange]:
     return {
         _key(index, shard): FlatRange(values, shard.shape, shard.start)
         for index, average in enumerate(averages)
         for shard, values in average.values.items()
-        if shard.owner
+        if shard in mine
     }
 
 

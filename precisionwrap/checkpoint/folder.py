@@ -20,6 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from precisionwrap.checkpoint.checksums import Fingerprint, Fingerprints, read_fingerprint
 from precisionwrap.errors import CheckpointError
 from precisionwrap.internals.files import Draft, sync_folder, write_durably
 from precisionwrap.ranks.group import Group
@@ -43,8 +44,11 @@ class DamagedCheckpoint(CheckpointError):
         return f"{self.problem}. {self.way_out}."
 
 
-def publish(path: Path, manifest: Manifest, write: Callable[[Path], None], world: Group) -> None:
-    """Have `write` fill a new data folder, and only then make it the checkpoint at `path`. Collective."""
+def publish(path: Path, manifest: Manifest, write: Callable[[Path], Fingerprints], world: Group) -> None:
+    """Have `write` fill a new data folder, and only then make it the checkpoint at `path`. Collective.
+
+    On each rank, `write` returns the fingerprints of the files that this rank has written.
+    """
     try:
         with contextlib.ExitStack() as stack:
             with world.together():
@@ -59,8 +63,7 @@ def publish(path: Path, manifest: Manifest, write: Callable[[Path], None], world
                     raise OSError(
                         f"rank {world.rank} cannot see it, and all ranks must share one file system"
                     )
-            write(data)
-            files = _fingerprint_together(data, world)
+            files = {name: entry for own in world.gather(write(data)) for name, entry in own.items()}
             with world.together():
                 if world.rank == 0:
                     _commit(data, {"format": FORMAT, "data": data.name, "files": files, **manifest})
@@ -177,16 +180,6 @@ def _current_data(path: Path) -> str:
         return ""
 
 
-def _fingerprint_together(data: Path, world: Group) -> dict[str, dict[str, int]]:
-    """Each rank takes a share of the files. Only rank 0 lists them, since nodes may cache a folder's listing."""
-    with world.together():
-        names = sorted(os.listdir(data)) if world.rank == 0 else []
-    names = world.from_rank_0(names)
-    with world.together():
-        mine = {name: _fingerprint(data / name) for name in names[world.rank :: world.size]}
-    return {name: entry for part in world.gather(mine) for name, entry in part.items()}
-
-
 def verify(path: Path, world: Group) -> tuple[Manifest, Path]:
     """The manifest and the data folder, once the ranks between them have checked every byte. Collective."""
     with world.together():
@@ -231,9 +224,9 @@ def _read_manifest(path: Path) -> Manifest:
     return manifest
 
 
-def _damage(file: Path, expected: dict[str, int]) -> str | None:
+def _damage(file: Path, expected: Fingerprint) -> str | None:
     try:
-        found = _fingerprint(file)
+        found = read_fingerprint(file)
     except FileNotFoundError:
         return "is missing"
     except OSError as error:  # The fault may be the disk's or a permission's, and pass.
@@ -243,14 +236,6 @@ def _damage(file: Path, expected: dict[str, int]) -> str | None:
     if found["bytes"] < expected["bytes"]:
         return f"is truncated: {found['bytes']:,} of {expected['bytes']:,} bytes"
     return None if found == expected else "is corrupted: its checksum differs"
-
-
-def _fingerprint(file: Path) -> dict[str, int]:
-    size = crc = 0
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 22):
-            size, crc = size + len(block), zlib.crc32(block, crc)
-    return {"bytes": size, "crc32": crc}
 
 
 def _checksum(manifest: Manifest) -> int:

@@ -41,12 +41,12 @@ class OptimizerState:
                 "The optimizer holds none of this model's parameters. Build it after wrap_model."
             )
 
-    def collect(self) -> tuple[dict[str, FlatRange], dict[str, Any]]:
-        """This rank's pieces of the elementwise state, and for each of its parameters the rest."""
+    def collect(self, mine: set[Shard]) -> tuple[dict[str, FlatRange], dict[str, Any]]:
+        """The pieces of these shards' elementwise state, and for each of their parameters the rest."""
         pieces, params = {}, {}
         for owner, _, shards in self._groups:
             for shard in shards:
-                if not shard.owner or shard.start == shard.stop:
+                if shard not in mine or shard.start == shard.stop:
                     continue
                 moments, rest = split(owner.state.get(shard.param, {}), shard)
                 for key, moment in moments.items():

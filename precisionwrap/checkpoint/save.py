@@ -16,17 +16,19 @@ from torch.optim import Optimizer
 from precisionwrap.averages.ema import Ema
 from precisionwrap.backends.base import is_distributed
 from precisionwrap.checkpoint import average, folder, frozen, module_state, tensors
+from precisionwrap.checkpoint.checksums import Fingerprints, summing
 from precisionwrap.checkpoint.optimizer_state import OptimizerState
 from precisionwrap.checkpoint.tensors import FlatRange
+from precisionwrap.checkpoint.writers import shards_to_write
 from precisionwrap.errors import CheckpointError
 from precisionwrap.exporting.layout import Layout
 from precisionwrap.exporting.sources import dithered_dtypes
 from precisionwrap.exporting.trace import export_layout
-from precisionwrap.internals.files import write_durably
 from precisionwrap.internals.nested import tensors_in
 from precisionwrap.policy import as_plain
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.runtime.runtime import Runtime, runtime_of
+from precisionwrap.shards.shard import Shard
 
 
 def save_checkpoint(
@@ -69,13 +71,14 @@ def save(
         averages, of_modules = [ema.saved() for ema in emas], module_state.collect(runtime.model)
     layout, export_entry = _layout_or_why_not(runtime)
     left_out = _left_out(runtime, layout, trainable_only)
+    mine = shards_to_write(runtime)
     with world.together():
         _refuse_shards(extra, runtime)
-        pieces, index = _model_pieces(runtime, left_out)
-        pieces |= average.pieces(averages)
+        pieces, index = _model_pieces(runtime, left_out, mine)
+        pieces |= average.pieces(averages, mine)
         moments = None if optimizer is None else OptimizerState(optimizer, runtime)
-        moment_pieces, mine = moments.collect() if moments else ({}, {})
-    params = {name: entry for part in reversed(world.gather(mine)) for name, entry in part.items()}
+        moment_pieces, entries = moments.collect(mine) if moments else ({}, {})
+    params = {name: entry for part in reversed(world.gather(entries)) for name, entry in part.items()}
     state = {
         "extra": extra,
         "optimizer": moments and moments.summary(params),
@@ -94,11 +97,13 @@ def save(
         content = _serialise(_with_python_numbers(state)) if world.rank == 0 else b""
     manifest = {"policy": as_plain(runtime.policy), "tensors": index, "export": export_entry}
 
-    def write(data: Path) -> None:
-        tensors.write(data, pieces | moment_pieces, world)
+    def write(data: Path) -> Fingerprints:
+        written = tensors.write(data, pieces | moment_pieces, world)
         with world.together():
             if world.rank == 0:
-                write_durably(data / folder.STATE_FILE, content)
+                with summing(data / folder.STATE_FILE, written) as stream:
+                    stream.write(content)
+        return written
 
     folder.publish(path, manifest, write, world)
 
@@ -149,12 +154,14 @@ def _with_python_numbers(value: Any) -> Any:
     return value
 
 
-def _model_pieces(runtime: Runtime, left_out: set[str]) -> tuple[dict[str, FlatRange], dict[str, Any]]:
+def _model_pieces(
+    runtime: Runtime, left_out: set[str], mine: set[Shard]
+) -> tuple[dict[str, FlatRange], dict[str, Any]]:
     pieces, index = {}, {}
     for shard in runtime.shards():
         saved = shard.name not in left_out
         index[shard.name] = {"shape": list(shard.shape), "saved": saved}
-        if saved and shard.owner:
+        if saved and shard in mine:
             pieces[f"model.{shard.name}"] = FlatRange(shard.local, shard.shape, shard.start)
             if shard.hidden is not None:
                 pieces[f"hidden.{shard.name}"] = FlatRange(shard.hidden, shard.shape, shard.start)

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from precisionwrap.checkpoint.checksums import Fingerprints, summing
 from precisionwrap.errors import CheckpointError
 from precisionwrap.internals.torch_private import DCP_RECORDS
 from precisionwrap.ranks.group import Group
@@ -38,23 +40,39 @@ class FlatRange:
             done += math.prod(sizes)
 
 
-def write(folder: Path, pieces: dict[str, FlatRange], world: Group) -> None:
+def write(folder: Path, pieces: dict[str, FlatRange], world: Group) -> Fingerprints:
     """Each rank writes the pieces that it is given. Collective, and a failure is raised on all ranks."""
+    writer = dcp.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
+    disk = writer.fs = _SummingFileSystem()  # which syncs each file itself
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             dcp.save(
                 {},
-                storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
+                storage_writer=writer,
                 planner=_Writing(pieces),
                 process_group=world.group,
                 no_dist=world.size == 1,
             )
-    except (
-        dcp.CheckpointException
-    ) as failure:  # not an Exception, and its text is one traceback for each rank
+    except dcp.CheckpointException as failure:
+        # It is no Exception, and its text is one traceback for each rank.
         rank, (error, _) = min(failure.failures.items())
         raise OSError(f"rank {rank} could not write its part ({error.__context__ or error})") from None
+    return disk.written
+
+
+class _SummingFileSystem(FileSystem):
+    """Through which torch's writer makes all its files."""
+
+    def __init__(self) -> None:
+        self.written: Fingerprints = {}
+
+    def create_stream(self, path: Any, mode: str) -> Any:
+        return summing(Path(path), self.written)
+
+    def rename(self, path: Any, new_path: Any) -> None:
+        super().rename(path, new_path)
+        self.written[Path(new_path).name] = self.written.pop(Path(path).name)
 
 
 class _Writing(dcp.DefaultSavePlanner):

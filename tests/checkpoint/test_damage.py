@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import precisionwrap as pw
 from precisionwrap.checkpoint import folder
+from precisionwrap.checkpoint.checksums import read_fingerprint
 from precisionwrap.checkpoint.tensors import FlatRange
 from precisionwrap.errors import CheckpointError
 from tests.helpers import assert_identical, on_ranks, rank
@@ -58,7 +59,7 @@ def plant(path, name, content):
     part(path, name).write_bytes(content)
     manifest = json.loads((path / "manifest.json").read_text())
     del manifest["crc32"]
-    manifest["files"][name] = folder._fingerprint(part(path, name))
+    manifest["files"][name] = read_fingerprint(part(path, name))
     (path / "manifest.json").write_text(json.dumps({**manifest, "crc32": folder._checksum(manifest)}))
 
 

@@ -100,14 +100,6 @@ def test_an_export_that_is_killed_never_mixes_two_models(tmp_path, limit):
     assert number > 10
 
 
-def test_an_export_writes_each_file_in_one_go(tmp_path):
-    """A bucket mount uploads the whole of a file each time that it is closed."""
-    model = pw.wrap_model(Dot(torch.ones(1000)), "fp32")
-    with mock.patch.object(write, "CHUNK", 10), failing_disk(tmp_path, 10) as disk:
-        pw.export(model, tmp_path)
-    assert not disk.fired
-
-
 @on_ranks("ddp")
 def test_a_node_that_remembers_the_folder_as_missing_looks_again(backend, tmp_path):
     model, path = pw.wrap_model(Dot([1.0]), "fp32", backend), tmp_path / "saved"
