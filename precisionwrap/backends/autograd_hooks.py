@@ -15,29 +15,27 @@ def hook_outputs(output: Any, hook: Callable[[Tensor], None]) -> None:
     """Have `hook` called, perhaps several times, when backward reaches any tensor in `output`."""
     if not torch.is_grad_enabled():
         return
-    for tensor in tensors_in(output):
+    torch.utils.hooks.unserializable_hook(hook)
+    for tensor in (output,) if isinstance(output, Tensor) else tensors_in(output):
+        if (node := tensor.grad_fn) is not None:
+            torch_private.add_gradient_hook(tensor, node, hook)
         # A view loses its hooks when it is changed in place, as by `out += x`, while its base keeps them.
-        for hooked in (tensor, _base_to_hook(tensor)):
-            if hooked is not None and hooked.grad_fn is not None:
-                hooked.register_hook(torch.utils.hooks.unserializable_hook(hook))
+        if (base := tensor._base) is not None and (node := base.grad_fn) is not None and not _is_older(node):
+            torch_private.add_gradient_hook(base, node, hook)
 
 
-def _base_to_hook(tensor: Tensor) -> Tensor | None:
-    base = tensor._base
-    if base is None or base.grad_fn is None:
-        return None
+def _is_older(node: Any) -> bool:
     # A recomputation may return a view of what the first forward made, which backward reaches much later.
-    is_older = torch_private.in_backward() and torch_private.will_execute(base.grad_fn)
-    return None if is_older else base
+    return torch_private.in_backward() and torch_private.will_execute(node)
 
 
-def weak_hook(method: Callable[[Any], None], argument: Any) -> Callable[[Tensor | None], None]:
+def weak_hook(method: Any, argument: Any) -> Callable[[Tensor | None], None]:
     """A gradient hook for a parameter. The garbage collector cannot see through torch's C++ objects, so a
     hook that held its backend would keep the model alive for ever."""
-    method_ref, argument_ref = weakref.WeakMethod(method), weakref.ref(argument)
+    function, owner_ref, argument_ref = method.__func__, weakref.ref(method.__self__), weakref.ref(argument)
 
     def hook(grad: Tensor | None) -> None:
-        if grad is not None and (alive := method_ref()) is not None:
-            alive(argument_ref())
+        if grad is not None and (owner := owner_ref()) is not None:
+            function(owner, argument_ref())
 
     return torch.utils.hooks.unserializable_hook(hook)

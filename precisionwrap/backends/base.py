@@ -62,6 +62,9 @@ class Backend(ABC):
         self.description = config.name
         self.reached: set[TensorPlan] = set()  # the parameters that this backward has a gradient for
         self.changes = Changes()
+        self.scope: object | None = (
+            None  # during forward, what `scope_of` gives for the weights that are in place
+        )
 
     @property
     def is_alone(self) -> bool:
@@ -91,10 +94,18 @@ class Backend(ABC):
     def forward(self, call: Callable[[], Any]) -> Any:
         """Run `call` with the compute weights in place."""
         self.edits.begin_forward(self.model.training)
-        with self.caster.forward():
-            output = self.root(call)
+        self.scope = self.model
+        try:
+            with self.caster.forward():
+                output = self.root(call)
+        finally:
+            self.scope = None
         self._after_forward(output)
         return output
+
+    def scope_of(self, shard: Shard) -> object:
+        """While `scope` is this, `can_use(shard)` holds. That spares most modules the question."""
+        return self.model
 
     @abstractmethod
     def can_use(self, shard: Shard) -> bool:
@@ -139,6 +150,7 @@ class Backend(ABC):
     def begin_backward(self, sync: bool) -> None:
         """Called before the first gradient is written. Without `sync`, gradients may stay local."""
         self.reached.clear()
+        self.caster.before_backward()
         self.reducer.begin(sync)
 
     @abstractmethod

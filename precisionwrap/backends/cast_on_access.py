@@ -6,10 +6,12 @@ which ends DDP's overlap. A cast on attribute access has neither fault.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from precisionwrap.backends.edits import CastCopy, Edits
 from precisionwrap.internals import torch_private
@@ -23,6 +25,7 @@ class Caster:
         self._edits, self._to_plain = edits, to_plain
         self._shards: dict[int, Shard] = {}  # this and the next are keyed by the parameter's id
         self._copies: dict[int, Tensor] = {}
+        self._dropped_at_gradient: set[int] = set()  # the parameters that have the hook for that
         self.in_forward = False
         self._forward_has_grad = False
 
@@ -38,9 +41,6 @@ class Caster:
                 torch_private.set_parameters_of(module, parameters)
             parameters.dtypes[attribute] = shard.plan.compute
         self._shards[id(shard.param)] = shard
-        if shard.plan.trainable:
-            copies = self._copies
-            shard.param.register_post_accumulate_grad_hook(lambda param: _forget(copies, param))
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -58,40 +58,56 @@ class Caster:
         """The weight has been given new values."""
         _forget(self._copies, param)
 
+    def before_backward(self) -> None:
+        """A backward inside forward may be followed by a step, which would leave that forward's copies stale."""
+        for key in self._copies if self.in_forward else ():
+            if (shard := self._shards.get(key)) is not None and shard.param.requires_grad:
+                self._drop_at_gradient(shard.param)
+
     def view(self, param: Tensor, dtype: torch.dtype) -> Tensor:
         """What a module gets when it reads `param`."""
-        if torch.compiler.is_compiling():
-            return self._cast(param, dtype)
-        if id(param) in self._copies and (self.in_forward or torch_private.in_backward()):
-            return self._copies[id(param)]
-        if self.in_forward:
-            return self._copy_for_forward(param, dtype)
-        if torch_private.in_backward():
+        if is_dynamo_compiling():
+            return (param if self._to_plain is None else self._to_plain(param)).to(dtype)
+        if not self.in_forward and not torch_private.in_backward():
+            return param
+        key = id(param)
+        if (copy := self._copies.get(key)) is not None:
+            return copy
+        if not self.in_forward:
             return self._copy_for_recomputation(param, dtype)
-        return param
-
-    def _copy_for_forward(self, param: Tensor, dtype: torch.dtype) -> Tensor:
-        # The first reader may be under no_grad, as in reentrant checkpointing, while a later one needs gradients.
-        with torch.set_grad_enabled(self._forward_has_grad or torch.is_grad_enabled()):
-            copy = self._copies[id(param)] = self._lend(param, dtype)
+        if self._forward_has_grad and not torch.is_grad_enabled():
+            # The first reader is under no_grad, as in reentrant checkpointing, but a later one needs gradients.
+            with torch.enable_grad():
+                copy = self._lend(param, dtype)
+        else:
+            copy = self._lend(param, dtype)
+        self._copies[key] = copy
         return copy
 
     def _copy_for_recomputation(self, param: Tensor, dtype: torch.dtype) -> Tensor:
         with torch.enable_grad():
             copy = self._lend(param, dtype)
-        # The copy is dropped when the weight gets its gradient. A frozen weight gets none, so its copy is not held.
+        # A frozen weight gets no gradient to drop the copy at, so its copy is not held.
         if param.requires_grad:
             self._copies[id(param)] = copy
+            self._drop_at_gradient(param)
         return copy
 
+    def _drop_at_gradient(self, param: Tensor) -> None:
+        if id(param) not in self._dropped_at_gradient:
+            self._dropped_at_gradient.add(id(param))
+            param.register_post_accumulate_grad_hook(partial(_forget, self._copies))
+
     def _lend(self, param: Tensor, dtype: torch.dtype) -> Tensor:
-        copy, shard = self._cast(param, dtype), self._shards.get(id(param))
+        copy = param if self._to_plain is None else self._to_plain(param)
+        if copy.dtype is not dtype:
+            copy = copy.to(dtype=dtype)  # by keyword, which torch parses quicker
+        elif copy is param:
+            return param
+        shard = self._shards.get(id(param))
         if shard is not None and type(copy) is Tensor and copy is not shard.unwrap(param):
             self._edits.lend(copy, shard)
         return copy
-
-    def _cast(self, param: Tensor, dtype: torch.dtype) -> Tensor:
-        return (param if self._to_plain is None else self._to_plain(param)).to(dtype)
 
     @torch_private.never_compiled
     def _look_for_edits(self) -> None:

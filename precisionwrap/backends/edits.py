@@ -57,12 +57,13 @@ class Edits:
     def lend(self, copy: Tensor, shard: Shard) -> None:
         """Make a new cast copy lead to its weight."""
         copy.__class__ = CastCopy
-        vars(copy).update(edits=self, shard=shard, mark=mark(copy))
+        copy.__dict__ = {"edits": self, "shard": shard}
 
     def inspect_cast(self, copy: "CastCopy") -> None:
-        if not self.is_first and mark(copy) == copy.mark:
+        version, shard = torch_private.version(copy), copy.shard
+        if version == copy.inspected_version and not self.is_first:
             return
-        copy.mark, shard = mark(copy), copy.shard
+        copy.inspected_version = version
         if copy.shape != shard.shape:
             self._lose(shard)
             return
@@ -78,8 +79,8 @@ class Edits:
             stored[changed] = new.to(stored.dtype)
 
     def inspect_gathered(self, copy: Tensor, shard: Shard, before: Mark) -> None:
-        snapshot = vars(copy).pop("snapshot", None)
-        vars(copy)["is_in_use"] = False
+        notes = copy.__dict__
+        snapshot, notes["is_in_use"] = notes.pop("snapshot", None), False
         if snapshot is None and not self.is_first and mark(copy) == before:
             return
         seen = copy.detach().reshape(-1)
@@ -115,11 +116,11 @@ class CastCopy(Tensor):
 
     edits: Edits
     shard: Shard
-    mark: Mark
+    inspected_version: int | None = 0  # `None` once its `.data` has been assigned
 
     @property
     def data(self) -> Tensor:
-        if mark(self) != self.mark:
+        if torch_private.version(self) != self.inspected_version:
             self.edits.inspect_cast(self)
         return _StoredData.of(self._stored().data, self)
 
@@ -128,11 +129,12 @@ class CastCopy(Tensor):
         stored = self._stored()
         value = value.detach().as_subclass(Tensor)
         if value.itemsize < stored.itemsize or value.shape != stored.shape:
-            DATA.__set__(self, value)  # `inspect_cast` will judge it
+            DATA.__set__(self, value)
+            self.inspected_version = None  # `inspect_cast` will judge it
         else:
             stored.data = value.to(stored.dtype).contiguous()
             DATA.__set__(self, stored.data.to(self.dtype))
-            self.mark = mark(self)
+            self.inspected_version = torch_private.version(self)
 
     def _stored(self) -> Tensor:
         return self.shard.unwrap(self.shard.param)
@@ -199,5 +201,5 @@ def watch_gathered(copy: Tensor) -> Mark:
     """For one forward of its unit, which `inspect_gathered` ends."""
     if (watched := _WATCHED.get(type(copy))) is not None:
         copy.__class__ = watched
-    vars(copy)["is_in_use"] = True
+    copy.__dict__["is_in_use"] = True
     return mark(copy)

@@ -173,7 +173,6 @@ class Fsdp1(ShardedBackend):
             flat_params.reshard(wrapper)
             flat_params.restore_gradient(wrapper._handle)
 
-    @torch_private.never_compiled
     def _after_gather(self, unit: Unit) -> None:
         super()._after_gather(unit)
         if unit.sharded:

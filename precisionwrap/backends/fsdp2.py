@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
@@ -35,7 +36,7 @@ class Fsdp2(ShardedBackend):
 
     @staticmethod
     def to_plain(param: Any) -> Tensor:
-        return param.to_local()
+        return param.to_local() if is_dynamo_compiling() else _ToLocal.apply(param)
 
     def place(self, unit: Unit) -> list[Shard]:
         if not unit.name:
@@ -52,7 +53,6 @@ class Fsdp2(ShardedBackend):
             root._get_fsdp_state()._lazy_init()  # or the first unit that is called is taken for the root
         self._storages = {shard: _storage_id(shard.param) for shard in shards if not shard.plan.quantised}
         self._stored = {shard.plan: shard.param for shard in shards}
-        self._unit_of = {tensor: unit for unit in self.wrappers for tensor in unit.sharded}
         # FSDP2 makes each gathered parameter at its unit's first gather, and keeps it.
         self._gathered: dict[TensorPlan, Tensor] = {}
         self._never_gathered = set(self.wrappers)
@@ -160,7 +160,6 @@ class Fsdp2(ShardedBackend):
         param: Any = shard.param
         return DTensor(local, param._spec, requires_grad=False)
 
-    @torch_private.never_compiled
     def _after_gather(self, unit: Unit) -> None:
         super()._after_gather(unit)
         if unit in self._never_gathered:
@@ -184,12 +183,12 @@ class Fsdp2(ShardedBackend):
         @torch_private.never_compiled
         def before(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
             self._before_gather(unit)
-            return map_through_tuples(lambda v: v if isinstance(v, Tensor) else _Box(v), args, kwargs)
+            return map_through_tuples(_boxed, args, kwargs)
 
         @torch_private.never_compiled
         def after(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
             self._after_gather(unit)
-            return map_through_tuples(lambda v: v.value if isinstance(v, _Box) else v, args, kwargs)
+            return map_through_tuples(_unboxed, args, kwargs)
 
         module = unit.module
         module.register_forward_pre_hook(after, with_kwargs=True, prepend=True)
@@ -242,6 +241,28 @@ class Fsdp2(ShardedBackend):
 class _Box:
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+def _boxed(value: Any) -> Any:
+    return value if isinstance(value, (Tensor, int)) else _Box(value)
+
+
+def _unboxed(value: Any) -> Any:
+    return value.value if type(value) is _Box else value
+
+
+class _ToLocal(torch.autograd.Function):
+    """`DTensor.to_local` for a replicated parameter, without working out the gradient's layout each time."""
+
+    @staticmethod
+    def forward(ctx: Any, param: Any) -> Tensor:
+        ctx.spec = param._spec
+        ctx.set_materialize_grads(False)
+        return param._local_tensor.view_as(param._local_tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return None if grad is None else DTensor(grad.contiguous(), ctx.spec, requires_grad=False)
 
 
 class _Param(versions.GradientInComputeDtype, FSDPParam):

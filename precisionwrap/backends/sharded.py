@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from precisionwrap.backends import lockstep
@@ -34,10 +35,12 @@ PENALTY_WAY_OUT = (
     "For a penalty on the weights, use the optimizer's weight_decay, or add the penalty's gradient, "
     "`2 * strength * param.detach()`, to each `param.grad` after backward."
 )
+_AS_IT_IS = nullcontext()
 
 
 class ShardedBackend(Backend):
     """A subclass calls `_before_gather`, `_after_gather` and `_after_unit` around each unit but the root.
+    It calls the first two from code that is never compiled.
 
     FSDP gathers a unit for backward when a gradient reaches the unit's outputs. A loss may also start from a
     feature inside the unit, so here the output of any module with weights leads to the same gather.
@@ -70,6 +73,7 @@ class ShardedBackend(Backend):
         self._lockstep = lockstep.Lockstep(self.ranks.all, [unit.name for unit in inner], self.config.name)
         shard_of = {shard.plan: shard for shard in shards}
         self._shards_in = {unit: [shard_of[tensor] for tensor in unit.sharded] for unit in self.wrappers}
+        self._unit_of = {tensor: unit for unit in self.wrappers for tensor in unit.params}
         for module in {module for shard in shards for module, _ in shard.plan.slots.values()}:
             _backends.add(module, self)
             module.register_forward_hook(_after_module)
@@ -96,6 +100,9 @@ class ShardedBackend(Backend):
         if not self.edits.has_seen(self.model.training):
             mode = "training" if self.model.training else "evaluation"
             self.meetings.meet(f"the first forward in {mode} mode", SHARDED_WAY_OUT)
+
+    def scope_of(self, shard: Shard) -> object:
+        return self._unit_of.get(shard.plan, shard)  # `scope` is never a shard
 
     def can_use(self, shard: Shard) -> bool:
         return shard.plan.whole is not None or shard.plan.get() is not shard.param
@@ -174,14 +181,22 @@ class ShardedBackend(Backend):
     # Following calls
 
     def _run_root(self, call: Callable[[], Any]) -> Any:
-        self._after_gather(self._root_unit)
+        self._begin_root()
         output = None
         try:
             output = call()
         finally:
             self._after_unit(self._root_unit, output)
-        self._reach(lockstep.END)
+        self._end_root()
         return output
+
+    @torch_private.never_compiled
+    def _begin_root(self) -> None:
+        self._after_gather(self._root_unit)
+
+    @torch_private.never_compiled
+    def _end_root(self) -> None:
+        self._reach(lockstep.END)
 
     @torch_private.never_compiled
     def _after_forward(self, output: Any) -> None:
@@ -196,7 +211,6 @@ class ShardedBackend(Backend):
         if self.edits.is_first or self.ranks.all.size == 1:  # otherwise the step raises, on all ranks
             refuse_lost([name for names in self.ranks.all.gather(self.edits.take_lost()) for name in names])
 
-    @torch_private.never_compiled
     def _before_gather(self, unit: Unit) -> None:
         if self._calls.running:
             self._reach(unit.name)
@@ -207,14 +221,13 @@ class ShardedBackend(Backend):
                 "wrap_model(..., methods=[...])."
             )
 
-    @torch_private.never_compiled
     def _reach(self, name: str) -> None:
         if not torch_private.in_backward():
             self._lockstep.reach(name)
 
-    @torch_private.never_compiled
     def _after_gather(self, unit: Unit) -> None:
         call = self._calls.begin(unit, self.changes.now, torch.is_grad_enabled())
+        self.scope = unit if self.caster.in_forward else None
         if not torch_private.in_backward():
             call.marks = [watch_gathered(shard.plan.get()) for shard in self._shards_in[unit]]
 
@@ -222,6 +235,7 @@ class ShardedBackend(Backend):
     def _after_unit(self, unit: Unit, output: Any) -> None:
         """Also called if the unit has raised."""
         if (call := self._calls.end(unit)) is not None:
+            self.scope = call.outer.unit if call.outer and self.caster.in_forward else None
             for shard, before in zip(self._shards_in[unit], call.marks, strict=False):
                 self.edits.inspect_gathered(shard.plan.get(), shard, before)
             hook_outputs(output, partial(self._enter, call))
@@ -255,10 +269,11 @@ class ShardedBackend(Backend):
 
 def outside_inference_mode() -> AbstractContextManager[object]:
     """For FSDP's own bookkeeping, whose tensors outlive the forward and must then be usable in training."""
+    if not torch.is_inference_mode_enabled():
+        return _AS_IT_IS
     stack = ExitStack()
-    if torch.is_inference_mode_enabled():
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
+    stack.enter_context(torch.inference_mode(False))
+    stack.enter_context(torch.no_grad())
     return stack
 
 
@@ -266,7 +281,7 @@ _backends: Owners[ShardedBackend] = Owners()
 
 
 def _after_module(module: nn.Module, args: Any, output: Any) -> None:
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    if is_dynamo_compiling():
         return
     backend = _backends.get(module)
     if backend is not None and backend._calls.running:

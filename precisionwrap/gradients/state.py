@@ -83,10 +83,11 @@ class Gradients:
         """For a reducer that needs all ranks to run the same micro-batches. It may be collective."""
         self._reducer.count_together(event)
 
+    def is_following_a_backward(self) -> bool:
+        return self._ending is not None and self._ending() is not None
+
     def begin_backward(self) -> bool:
-        """Called each time autograd reaches the model. Returns whether this starts to write gradients."""
-        if self._ending is not None and self._ending() is not None:
-            return False
+        """Autograd has reached the model in a new backward. Returns whether that one writes gradients."""
         self.notice_failure()
         params = [shard.param for shard in self.trainable]
         # `torch.autograd.grad`, or a backward through a frozen model, only passes through.
@@ -222,6 +223,8 @@ class Gradients:
 
     def rescale(self, shards: Iterable[Shard], scale: float) -> None:
         """Multiply gradients so that they carry `scale`."""
+        if scale == 1 and not self._scales:
+            return
         for shard in shards:
             if scale != self.scale_of(shard):
                 if (grad := shard.grad) is not None:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -36,8 +36,8 @@ def map_arguments(
 def map_through_tuples(
     function: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments:
-    """Apply `function` to each argument, opening only tuples: nothing can write to those, so a copy is safe."""
-    return _map_tuples(function, args), {name: _map_tuples(function, value) for name, value in kwargs.items()}
+    """Apply `function` to each argument but `None`. Only tuples are opened: nothing can write to those."""
+    return _map_tuple(function, args), dict(zip(kwargs, _map_members(function, kwargs.values()), strict=True))
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -51,12 +51,21 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-def _map_tuples(function: Callable[[Any], Any], value: Any) -> Any:
+def _map_members(function: Callable[[Any], Any], members: Iterable[Any]) -> list[Any]:
+    mapped = []
+    for member in members:
+        if isinstance(member, tuple):
+            member = _map_tuple(function, member)
+        elif member is not None:
+            member = function(member)
+        mapped.append(member)
+    return mapped
+
+
+def _map_tuple(function: Callable[[Any], Any], value: tuple[Any, ...]) -> Any:
     if type(value) is tuple:
-        return tuple(_map_tuples(function, member) for member in value)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(_map_tuples(function, member) for member in value))
-    return function(value)
+        return tuple(_map_members(function, value))
+    return type(value)(*_map_members(function, value)) if hasattr(value, "_fields") else function(value)
 
 
 def _map(function: Callable[[Tensor], Tensor], value: Any, write_through: bool) -> tuple[Any, bool]:

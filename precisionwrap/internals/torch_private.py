@@ -41,6 +41,7 @@ CALL_ATTRIBUTES = ("_call_impl", "_compiled_call_impl")
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 DATA: Any = torch._C.TensorBase.data  # the descriptor behind `tensor.data`
+backward_id = torch._C._current_graph_task_id  # names the backward on this thread; -1 outside one
 will_execute = torch._C._will_engine_execute_node
 foreach_mul_ = torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
@@ -105,13 +106,17 @@ def abort_process_group(group: ProcessGroup | None) -> None:
     torch.distributed.distributed_c10d._abort_process_group(group)
 
 
-def backward_id() -> int:
-    """Names the backward that is running on this thread; -1 outside one."""
-    return torch._C._current_graph_task_id()
-
-
 def in_backward() -> bool:
     return backward_id() != -1
+
+
+def add_gradient_hook(tensor: Tensor, node: Any, hook: Callable[[Tensor], None]) -> None:
+    """`tensor.register_hook(hook)` at a third of its cost, since it makes no handle. `node` is its `grad_fn`."""
+    if type(tensor) is Tensor and tensor._backward_hooks is None:
+        tensor._backward_hooks = OrderedDict({-1: hook})  # the keys of torch's handles count up from 0
+        node._register_hook_dict(tensor)
+    else:
+        tensor.register_hook(hook)
 
 
 def running_losses() -> list[Tensor]:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -44,11 +45,11 @@ class TensorPlan:
     from_file: bool = False  # its value is read after sharding, so until then its memory holds nothing
     whole: str | None = None  # why a sharded backend leaves it whole on every rank
 
-    @property
+    @cached_property
     def name(self) -> str:
         return next(iter(self.slots))
 
-    @property
+    @cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
 

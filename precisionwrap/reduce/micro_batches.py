@@ -72,7 +72,7 @@ class MicroBatchSum:
         self.sums.clear()
 
     def after_backward(self, shards: Iterable[Shard]) -> None:
-        for shard in shards:
+        for shard in shards if self.sums else ():
             if (total := self.sums.get(shard)) is not None and (grad := shard.grad) is not None:
                 grad.copy_(total.add_(grad))
 

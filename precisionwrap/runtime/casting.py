@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from precisionwrap.internals import modules
 from precisionwrap.internals.nested import (
@@ -17,26 +18,31 @@ from precisionwrap.internals.nested import (
     map_through_tuples,
     tensors_in,
 )
+from precisionwrap.internals.torch_private import backward_id
 from precisionwrap.numerics import products
 from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import Policy
 from precisionwrap.policy.fields import dtype_name
+from precisionwrap.runtime.outside import guards
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, Tensor):
+        return _cast(value, dtype)
     return map_tensors(lambda tensor: _cast(tensor, dtype), value)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
+    return tensor.to(dtype=dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
 
 
 def install_casts(plan: Plan, policy: Policy, device: torch.device) -> None:
     # Hooks are shared functions that read their settings from the module. With a closure or a class for
     # each module, torch.compile would compile every block again.
-    for leaf, weight in plan.casts_inputs.items():
-        vars(leaf)["_input_dtype_from"] = weight
-        leaf.register_forward_pre_hook(_cast_inputs, with_kwargs=True)
+    holders = {module for tensor in plan.params for module, _ in tensor.slots.values()}
+    for module in holders | plan.casts_inputs.keys():
+        vars(module)["_input_dtype_from"] = plan.casts_inputs.get(module)
+        module.register_forward_pre_hook(_before_module, with_kwargs=True)
     for module, returns in plan.kept.items():
         vars(module).update(
             _returns={"caller": "caller", "compute": policy.compute_dtype, "fp32": None}[returns],
@@ -88,6 +94,21 @@ def _plain_state(linear: nn.Module) -> dict[str, Any]:
     return state
 
 
+def _before_module(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    """The one hook before each module that has weights. It runs thousands of times a step, so it ends early."""
+    if not is_dynamo_compiling() and (guard := guards.get(module)) is not None:
+        if guard.backend.scope is not guard.scope or backward_id() != -1:
+            guard.check()
+        elif (
+            len(args) == 1
+            and not kwargs
+            and isinstance(args[0], Tensor)
+            and args[0].dtype is guard.input_dtype
+        ):
+            return None
+    return None if module._input_dtype_from is None else _cast_inputs(module, args, kwargs)
+
+
 def _cast_inputs(leaf: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
     # The weight as it is seen now, so that a leaf called outside the model's forward still runs.
     weight: Any = leaf
@@ -101,10 +122,15 @@ def _cast_inputs(leaf: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 def _kept_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Not two hooks: they would have to store the caller's dtype, which compiled checkpointing forbids."""
     dtype = module._returns
-    if isinstance(dtype, str):
+    if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].is_floating_point():
+        callers: torch.dtype | None = args[0].dtype  # the usual call, which needs no walk through containers
+        args = (args[0].float(),)
+    else:
         floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
-        dtype = floats[0].dtype if floats else None
-    args, kwargs = map_arguments(lambda tensor: _cast(tensor, torch.float32), args, kwargs)
+        callers = floats[0].dtype if floats else None
+        args, kwargs = map_arguments(lambda tensor: _cast(tensor, torch.float32), args, kwargs)
+    if isinstance(dtype, str):
+        dtype = callers
     if module._autocast_device is None:
         output = module._own_forward(*args, **kwargs)
     else:

@@ -32,6 +32,8 @@ def move(module: nn.Module, function: Move, recurse: bool = True) -> nn.Module:
     runtime = registry.runtime_for(module)
     # A copy of the model has no runtime. Inside forward, a model may cast the copies that it sees.
     if runtime is None or runtime.running or torch_private.in_backward():
+        if runtime is not None:
+            runtime.outside.forget_input_dtypes()
         return (
             type(module)._apply(module, function) if recurse else type(module)._apply(module, function, False)
         )

@@ -1,46 +1,74 @@
 """Weights that are used outside the policy: by a submodule called directly, or by a method not in `methods`."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
 
+from precisionwrap.backends.base import Backend
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.internals import torch_private
 from precisionwrap.internals.owners import Owners
+from precisionwrap.plan.plan import Plan
 from precisionwrap.runtime.host import Host
 from precisionwrap.shards.shard import Shard
 
 _WAY_OUT = "Call it from the model's forward, or from a method named in wrap_model(..., methods=[...])."
 
 
+@dataclass(eq=False)
+class Guard:
+    """What the hook before a module needs, worked out once."""
+
+    backend: Backend
+    scope: object  # while this is the backend's, the module is called where it should be
+    check: Callable[[], None]  # for a call anywhere else
+    input_dtype: torch.dtype | None  # an input of this dtype needs no cast
+
+
+guards: Owners[Guard] = Owners()
+
+
 class OutsideUse:
     """Whole weights give a right gradient, though not in the policy's dtypes, so they get one warning.
     Shards would give a wrong result or an error that names nothing, so they are refused."""
 
-    def __init__(self, runtime: Host) -> None:
+    def __init__(self, runtime: Host, plan: Plan) -> None:
         self._runtime, self._backend = runtime, runtime.backend
         self._warned = False
-        self.weights: dict[nn.Module, list[Shard]] = {}
+        held: dict[nn.Module, dict[str, Shard]] = {}
         for shard in runtime.backend.shards:
-            for module, _ in shard.plan.slots.values():
-                self.weights.setdefault(module, []).append(shard)
-        for module in self.weights:
-            _guards.add(module, self)
-            module.register_forward_pre_hook(_before_module)
+            for module, attribute in shard.plan.slots.values():
+                held.setdefault(module, {})[attribute] = shard
+        self._guards = []
+        for module, shards in held.items():
+            scopes = {runtime.backend.scope_of(shard) for shard in shards.values()}
+            scope = scopes.pop() if len(scopes) == 1 else object()  # with several, it is always checked
+            first = shards.get(plan.casts_inputs.get(module, ""))
+            check = partial(self._check, list(shards.values()))
+            guard = Guard(runtime.backend, scope, check, first.plan.compute if first else None)
+            self._guards.append(guard)
+            guards.add(module, guard)
 
-    def check(self, module: nn.Module) -> None:
+    def forget_input_dtypes(self) -> None:
+        """The model has cast some of its weights' copies in forward, so a leaf must look at its weight."""
+        for guard in self._guards:
+            guard.input_dtype = None
+
+    def _check(self, shards: list[Shard]) -> None:
         running = self._runtime.running
         if self._backend.is_sharded:
-            for shard in self.weights[module]:
+            for shard in shards:
                 if not self._backend.can_use(shard):
                     self._refuse(shard, running)
         if torch_private.in_backward():
-            self._backend.changes.check_recomputation(self.weights[module])
+            self._backend.changes.check_recomputation(shards)
             return
         if running or self._warned or not torch.is_grad_enabled():
             return
-        for shard in self.weights[module]:
+        for shard in shards:
             if shard.param.requires_grad:
                 self.warn_of(f"The module that holds {shard.name} was called")
 
@@ -65,11 +93,3 @@ class OutsideUse:
             f"The module that holds {shard.name} was called outside the policy, where {backend} has not "
             f"gathered its weights. {_WAY_OUT}"
         )
-
-
-_guards: Owners[OutsideUse] = Owners()
-
-
-def _before_module(module: nn.Module, args: Any) -> None:
-    if not torch.compiler.is_compiling() and (guard := _guards.get(module)) is not None:
-        guard.check(module)

@@ -48,7 +48,7 @@ class Runtime:
             str, bool
         ] = {}  # whether each of `methods` was last called from forward
         self._has_trained = False  # whether any call has run with gradients on
-        self.outside = OutsideUse(self)
+        self.outside = OutsideUse(self, plan)
         self._wide_sums = wide_sums.Scope(policy)
         self._statistics = RunningStatistics(model, plan, self.ranks.all)
 
@@ -180,6 +180,8 @@ class Runtime:
         return torch.autocast(self.device.type, self.policy.autocast, cache_enabled=False)
 
     def _on_backward(self) -> None:
+        if self.gradients.is_following_a_backward():  # this is called for every parameter
+            return
         self._refuse_training_after_a_cast()
         self._wide_sums.cover_backward()
         if self.gradients.begin_backward() and not self._has_trained:
