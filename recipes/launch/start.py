@@ -8,18 +8,19 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from precisionwrap.tools import Group, connect, warn
+from precisionwrap.tools import Group, connect
 from recipes.config import Config
 from recipes.data.corpus import Data, prepare
 from recipes.errors import RecipeError, Stopped, brief
 from recipes.job import Job, Recipe
 from recipes.launch.peers import ending_together
 from recipes.model.tokenizer import load_tokenizer
+from recipes.model.widening import slow_dtypes, widened_products
 from recipes.output.folder import RunFolder
 from recipes.output.log import Log
 from recipes.signals import StopRequests
 from recipes.training.optimizers import check_optimizer
-from recipes.training.reproducible import fixed_environment, threads_that_matter
+from recipes.training.reproducible import fixed_environment, product_switches, threads_that_matter
 
 
 def run_job(recipe: Recipe, config: Config) -> None:
@@ -40,7 +41,7 @@ def run_job(recipe: Recipe, config: Config) -> None:
         stack.enter_context(folder.claimed())
         log = stack.enter_context(Log(folder.path, config, world))
         log.say(f"Writing to {folder.path}\n{data.report}")
-        _warn_of_slow_bf16(config, world.device)
+        stack.enter_context(widened_products(slow_dtypes(world.device)))
         mesh = _hybrid_mesh(config.replicas, world)
         try:
             recipe(Job(config, world, mesh, tokenizer, data, folder, log, stop))
@@ -93,24 +94,10 @@ def _require_agreement(world: Group, config: Config, data: Data) -> None:
     )
     if config.policy.reproducible:
         facts["OMP_NUM_THREADS"] = threads_that_matter(world.device)
+        facts |= product_switches(world.device)
     first, *others = world.gather(facts)
     for rank, theirs in enumerate(others, 1):
-        if differing := [key for key in first if first[key] != theirs[key]]:
+        if differing := [key for key in first if first[key] != theirs.get(key)]:
             raise RecipeError(
                 f"Ranks 0 and {rank} differ in {differing[0]}. Give every node the same command and files."
             )
-
-
-def _warn_of_slow_bf16(config: Config, device: torch.device) -> None:
-    if torch.bfloat16 in (config.policy.compute_dtype, config.policy.autocast) and not has_fast_bf16(device):
-        other = "fp32" if device.type == "cpu" else "fp16_master"
-        warn(f"This processor has no fast bf16, so steps may be many times slower. Try policy={other}.")
-
-
-def has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return any(present for name, present in torch.cpu.get_capabilities().items() if "bf16" in name)
-    try:
-        return torch.get_device_module(device).is_bf16_supported(including_emulation=False)
-    except (AttributeError, TypeError):  # this kind of device does not tell
-        return True

@@ -1,7 +1,11 @@
 """Questions that a few tokens put to a model, so that no list of architectures has to answer them."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +14,26 @@ from torch import nn
 from recipes.data.batches import Collator
 from recipes.data.tokens import Tokens
 from recipes.errors import RecipeError
+
+
+@contextmanager
+def without_float8(model: nn.Module) -> Iterator[None]:
+    """Run torchao's float8 layers as plain ones.
+
+    Their scale is taken from a whole tensor, so any token changes how every other one is rounded. A probe would
+    take that for attention.
+    """
+    # By name, since importing torchao takes seconds. FSDP2 may have given a layer a subclass.
+    layers: list[Any] = [
+        module for module in model.modules() if type(module).__name__.endswith("Float8Linear")
+    ]
+    for layer in layers:
+        layer.forward = functools.partial(nn.Linear.forward, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
 
 
 def padding_matters(model: nn.Module, collate: Collator) -> bool:

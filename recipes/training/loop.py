@@ -14,7 +14,7 @@ import precisionwrap as pw
 from recipes.data.batches import Batch, Collator, Row, count_targets, count_tokens, stream
 from recipes.job import Job
 from recipes.loss.chunked import ChunkedLoss
-from recipes.loss.probes import require_isolation
+from recipes.loss.probes import require_isolation, without_float8
 from recipes.training import progress
 from recipes.training.fingerprint import Fingerprint
 from recipes.training.lost_updates import LostUpdatesWatch
@@ -193,10 +193,13 @@ class Loop:
     def _probe(self) -> None:
         """Run a few tokens through the model, to learn how it makes its loss and whether it suits the config."""
         self.model.eval()
-        if not self.loss.calibrate(self.model, self.collate):
-            self.job.log.say("This model's head or loss is not a plain one, so its logits are held whole.")
-        if self.job.config.pack:
-            require_isolation(self.model, self.collate)
+        with without_float8(self.model):
+            if not self.loss.calibrate(self.model, self.collate):
+                self.job.log.say(
+                    "This model's head or loss is not a plain one, so its logits are held whole."
+                )
+            if self.job.config.pack:
+                require_isolation(self.model, self.collate)
         self.model.train()
         if self.job.config.policy.reproducible:
             batch = self.collate([self.job.data.train[0]])

@@ -22,7 +22,7 @@ from recipes.errors import RecipeError
 from recipes.export.model import companion_files
 from recipes.job import Job
 from recipes.training.optimizers import option_names
-from recipes.training.reproducible import threads_that_matter
+from recipes.training.reproducible import product_switches, threads_that_matter
 
 DEMO_STEPS = 30
 
@@ -100,11 +100,13 @@ def _arithmetic(job: Job) -> dict[str, Any]:
         "the kind of device": job.world.device.type,
         "the number of threads": threads_that_matter(job.world.device),
         "torch": str(torch.__version__),
+        **product_switches(job.world.device),
     }
 
 
 def _warn_if_parting(old: dict[str, Any], new: dict[str, Any]) -> None:
-    if old and (changes := "; ".join(_changes(old, new))):
+    recorded = {key: value for key, value in new.items() if key in old}
+    if changes := "; ".join(_changes(old, recorded)):
         warn(f"From here this run's bits will differ from an unbroken one's: {changes}.")
 
 

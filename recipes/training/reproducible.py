@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.utils.deterministic
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from precisionwrap.internals.modules import starred
 from precisionwrap.tools import some
 from recipes.errors import RecipeError, brief
+from recipes.model.widening import slow_dtypes
 
 # cuBLAS and flash attention read these, and not torch's own switch.
 _VARIABLES = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "FLASH_ATTENTION_DETERMINISTIC": "1"}
@@ -33,6 +35,23 @@ def fixed_environment(device: torch.device) -> Iterator[None]:
 
 def threads_that_matter(device: torch.device) -> int | None:
     return torch.get_num_threads() if device.type == "cpu" else None
+
+
+def product_switches(device: torch.device) -> dict[str, Any]:
+    """What else decides the bits of a matrix product. An environment variable or any import may set these."""
+    if device.type == "cpu":
+        return {
+            "the precision of fp32 products": torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
+            "the widened dtypes": sorted(map(str, slow_dtypes(device))),
+        }
+    cublas = torch.backends.cuda.matmul
+    return {
+        "the precision of fp32 products": cublas.fp32_precision,  # "tf32" or not
+        "NVIDIA_TF32_OVERRIDE": os.environ.get("NVIDIA_TF32_OVERRIDE"),
+        "allow_bf16_reduced_precision_reduction": cublas.allow_bf16_reduced_precision_reduction,
+        "allow_fp16_reduced_precision_reduction": cublas.allow_fp16_reduced_precision_reduction,
+        "allow_fp16_accumulation": cublas.allow_fp16_accumulation,
+    }
 
 
 @contextmanager

@@ -47,6 +47,7 @@ CHUNKED = {
 def narrow_slices(monkeypatch):
     for budget in ("LOGITS_AT_A_TIME", "CPU_LOGITS_AT_A_TIME"):
         monkeypatch.setattr(cross_entropy, budget, 1)  # which leaves the least width, 128
+    monkeypatch.setattr(cross_entropy, "TOKENS_AT_A_TIME", 24)
 
 
 @pytest.fixture
@@ -169,7 +170,7 @@ def test_the_whole_logits_never_exist(collate):
     batch = collate([[tokens] for tokens in sequences(*[40] * 8)])
     with Widest() as widest:
         loss(wrapped, batch).backward()
-    assert len(batch.targets) * 128 <= widest.elements < len(batch.targets) * VOCABULARY / 4
+    assert 0 < widest.elements < len(batch.targets) * VOCABULARY / 4
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 2**14)])
@@ -189,6 +190,32 @@ def test_slicing_costs_no_precision_in_16_bits(dtype, scale):
     )
     for truth, theirs, mine in zip(exact, plain, ours, strict=True):
         assert (mine - truth).norm() < 1.5 * (theirs - truth).norm()
+
+
+def test_the_work_grows_in_step_with_the_tokens(monkeypatch):
+    class Written(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if not function.is_view:
+                self.elements += result.numel()
+            return result
+
+    def work(tokens):
+        hidden, weight = (torch.zeros(rows, 512, requires_grad=True) for rows in (tokens, 2048))
+        targets = torch.zeros(tokens, dtype=torch.long)
+        with Written() as written:
+            cross_entropy.cross_entropy(
+                hidden, weight, None, targets, cross_entropy.Squash()
+            ).sum().backward()
+        return written.elements
+
+    monkeypatch.setattr(cross_entropy, "CPU_LOGITS_AT_A_TIME", 128 * 2048)
+    monkeypatch.setattr(cross_entropy, "TOKENS_AT_A_TIME", 128)
+    # The head's gradient costs the same for any batch, so compare what further tokens add.
+    small, middle, large = work(256), work(512), work(2048)
+    assert large - middle == pytest.approx(6 * (middle - small), rel=0.01)
 
 
 def test_slices_are_added_up_before_any_rounding():

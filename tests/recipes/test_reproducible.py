@@ -1,5 +1,6 @@
 """`policy.reproducible=true` in the recipes. scripts/sweeps/layouts.py runs more policies and layouts."""
 
+import contextlib
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,7 @@ from precisionwrap.runtime.runtime import runtime_of
 from recipes.data.batches import Collator
 from recipes.data.tokens import Tokens
 from recipes.training import fingerprint
+from recipes.training.reproducible import product_switches
 from tests.helpers import DISTRIBUTED, gathered
 from tests.recipes import reference
 from tests.recipes.layouts import record, resuming, run_on
@@ -35,6 +37,39 @@ def test_the_layout_changes_no_bit_even_in_the_middle_of_a_run(ranks, tmp_path, 
     assert record(two) == record(three) == record(resumed) == record(one)
     assert len(set(one.column("fingerprint"))) == 3
     assert "nproc x grad_accum was 6, and is now 2" in parted.output and "will differ" not in resumed.output
+
+
+@contextlib.contextmanager
+def switched(owner, name, value):
+    """torch's switches are no real attributes, so monkeypatch cannot put them back."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def test_a_resumed_run_says_when_products_are_computed_otherwise(tmp_path, base):
+    arguments = f"{base} {ONE_STEP} policy=fp32 resume=true"
+    assert run(tmp_path, arguments).error is None
+    backend = torch.backends.cuda if torch.accelerator.is_available() else torch.backends.mkldnn
+    with switched(backend.matmul, "fp32_precision", "tf32"):
+        assert "fp32 products was none, and is now tf32" in run(tmp_path, f"{arguments} max_steps=2").output
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        "allow_bf16_reduced_precision_reduction",
+        "allow_fp16_reduced_precision_reduction",
+        "allow_fp16_accumulation",
+    ],
+)
+def test_the_switches_of_cublas_are_recorded(switch):
+    before = product_switches(torch.device("cuda"))
+    with switched(torch.backends.cuda.matmul, switch, not before[switch]):
+        assert product_switches(torch.device("cuda")) == before | {switch: not before[switch]}
 
 
 def test_it_still_follows_plain_torch(tmp_path, base, pretrained):

@@ -7,9 +7,9 @@ import pytest
 import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.llama.modeling_llama import LlamaModel
 
 from recipes.config import parse
-from recipes.launch import start
 from tests.recipes import reference
 from tests.recipes.conftest import save_model, write_pairs
 from tests.recipes.reference import HELD_OUT, PLAIN, STEPS, assert_follows, mean_loss
@@ -66,6 +66,24 @@ def test_packing_trains_on_the_same_tokens(tmp_path, base):
         assert packed.column(key) == pytest.approx(plain.column(key), abs=1e-5)
 
 
+def test_float8_packs_and_needs_no_mask_for_padding(tmp_path, base, monkeypatch):
+    own, seen = LlamaModel.forward, set()
+
+    def forward(self, *args, attention_mask=None, **kwargs):
+        if torch.is_grad_enabled():
+            layer = self.layers[0].mlp.up_proj
+            seen.add((attention_mask, layer.forward.__qualname__))
+        return own(self, *args, attention_mask=attention_mask, **kwargs)
+
+    monkeypatch.setattr(LlamaModel, "forward", forward)
+    float8 = f"{base} policy=fp8 policy.float8.emulate=true compile=false batch_size=45 max_seq_len=100"
+    packed, padded = (
+        run(tmp_path / pack, f"{float8} sample_tokens=0 pack={pack}") for pack in ("true", "false")
+    )
+    assert packed.error is None and packed.column("loss") == pytest.approx(padded.column("loss"), abs=0.01)
+    assert seen == {(None, "Float8Linear.forward")}
+
+
 def test_epochs_end_with_a_short_step_and_own_held_out_file(tmp_path, base, data):
     done = run(tmp_path, f"{base} epochs=2 batch_size=40 dataset.held_out_path={data}")
     assert done.column("epoch") == [0.8, 1.6, 2.0]
@@ -115,12 +133,6 @@ def test_a_skipped_step_is_valid_json(tmp_path, base):
     done = run(tmp_path, f"{base} max_steps=2 policy=fp16_master policy.loss_scale.init=1e12")
     assert done.column("skipped") == [True, True] and done.column("grad_norm") == [None, None]
     assert all(map(math.isfinite, done.column("loss")))
-
-
-def test_slow_bf16_gets_a_warning(tmp_path, base, monkeypatch):
-    monkeypatch.setattr(start, "has_fast_bf16", lambda device: False)
-    assert "no fast bf16" in run(tmp_path / "a", f"{base} max_steps=1").output
-    assert "no fast bf16" not in run(tmp_path / "b", f"{base} max_steps=1 policy=fp32").output
 
 
 @pytest.mark.parametrize(
