@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from precisionwrap.codegen import cache, table
+from precisionwrap.codegen import cache, pairs, table
 from precisionwrap.codegen.table import Table
 from precisionwrap.codegen.trace import KEY_SIZE, Operation, Trace
 
@@ -23,6 +23,8 @@ if platform.machine() == "x86_64":
     _FLAGS.append("-mprefer-vector-width=512")
 # These overlap the slow roots and quotients with other work.
 _GCC_FLAGS = ["-fschedule-insns", "-fsched-pressure", "--param=sched-pressure-algorithm=2"]
+# With AVX2 alone: gcc's tuning for some processors would split each 256-bit store in two.
+_AVX2_FLAGS = ["-mtune=haswell"]
 
 _TYPES = {
     torch.float64: "double",
@@ -50,11 +52,24 @@ _READS = {
 
 
 def update_kernel(trace: Trace) -> Callable[[Table, Tensor], None]:
-    set_up = [f"const float scalar{i} = scalars[{i}];" for i in range(trace.scalar_count)]
-    set_up += [f"const int32_t key{i} = row[KEY + {i}];" for i in range(KEY_SIZE)]
+    inputs = [f"const float scalar{i} = scalars[{i}];" for i in range(trace.scalar_count)]
+    inputs += [f"const int32_t key{i} = row[KEY + {i}];" for i in range(KEY_SIZE)]
+    set_up, update = _statements(trace, type_prefix="")
+    fetch = [f"FETCH(tensor{i})" for i in trace.tensors]
+    macros = {"READ_INPUTS": inputs, "SET_UP": set_up, "FETCH_ALL": fetch, "UPDATE": update}
+    if pairs.can_pair(trace):
+        macros["SET_UP_PAIRS"], macros["UPDATE_PAIR"] = _statements(
+            pairs.paired(trace), type_prefix="unaligned_"
+        )
+    run = _load([" \\\n".join([name, *lines]) for name, lines in macros.items()], len(trace.tensors))
+    return lambda rows, scalars: _call(run, rows, scalars)
+
+
+def _statements(trace: Trace, type_prefix: str) -> tuple[list[str], list[str]]:
+    """Those that come before the loop, and those of its body."""
+    set_up, body = [], []
     for column, (i, dtype) in enumerate(trace.tensors.items()):
-        set_up.append(f"{_TYPES[dtype]} *tensor{i} = (void *)row[ADDRESSES + {column}];")
-    update = []
+        set_up.append(f"{type_prefix}{_TYPES[dtype]} *tensor{i} = (void *)row[ADDRESSES + {column}];")
     for op, name in trace.results.items():
         if op.kind == "constant" and op.dtype == torch.float32:
             # gcc makes a clamp one instruction only if it cannot see the bound.
@@ -62,11 +77,8 @@ def update_kernel(trace: Trace) -> Callable[[Table, Tensor], None]:
                 f"static volatile float hidden_{name} = {_expression(op)}; float {name} = hidden_{name};"
             )
         else:
-            update.append(f"{_TYPES[op.dtype]} {name} = {_expression(op)};")
-    update += ["{}[place] = {};".format(*store.operands) for store in trace.stores]
-    macros = {"SET_UP": set_up, "FETCH_ALL": [f"FETCH(tensor{i})" for i in trace.tensors], "UPDATE": update}
-    run = _load([" \\\n".join([name, *lines]) for name, lines in macros.items()], len(trace.tensors))
-    return lambda rows, scalars: _call(run, rows, scalars)
+            body.append(f"{_TYPES[op.dtype]} {name} = {_expression(op)};")
+    return set_up, body + ["{}[place] = {};".format(*store.operands) for store in trace.stores]
 
 
 def norm_kernel(dtype: torch.dtype) -> Callable[[Table, Tensor, Tensor], None]:
@@ -95,6 +107,8 @@ def _load(own_definitions: list[str], tensor_count: int) -> Callable[..., object
     # The compiler's own macros name its version and the processor's features, so unlike nodes can share a cache.
     macros = _compile("", "-dM", "-E")
     tuning = [] if "__clang__" in macros else _GCC_FLAGS
+    if "__AVX2__" in macros and "__AVX512F__" not in macros:
+        tuning = [*tuning, *_AVX2_FLAGS]
     identity = " ".join([macros, *_FLAGS, *tuning, source])
     library = cache.file_for(identity, ".so", lambda path: _build(source, path, tuning))
     return ctypes.CDLL(str(library)).run

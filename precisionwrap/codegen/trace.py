@@ -24,9 +24,8 @@ STORED_AS = {
 
 
 class Operation(NamedTuple):
-    kind: (
-        str  # "load", "store", "constant", "cast", "bitcast", "where", "sqrt", "abs", "floor" or an operator
-    )
+    # "load", "store", "constant", "cast", "bitcast", "where", "sqrt", "abs", "floor" or an operator
+    kind: str
     dtype: torch.dtype
     operands: tuple[str, ...]  # names of earlier results, of inputs or of tensors; or a constant's digits
 

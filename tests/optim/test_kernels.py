@@ -1,18 +1,20 @@
 """The kernels that are written from the eager code, and the cache that holds them."""
 
 import os
+import platform
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from precisionwrap.codegen import cache, gpu, native, table
 from tests.helpers import DEVICE
-from tests.optim.kernel_cases import MIXES, SHAPES, assert_sums_as_eager, assert_updates_as_eager
+from tests.optim.kernel_cases import MIXES, SHAPES, assert_sums_as_eager, assert_updates_as_eager, trace_of
 
 CPU = torch.device("cpu")
 BUILDER = native if DEVICE.type == "cpu" else gpu
@@ -21,6 +23,26 @@ BUILDER = native if DEVICE.type == "cpu" else gpu
 @pytest.mark.parametrize("mix", MIXES)
 def test_an_update_gives_the_eager_bits(mix):
     assert_updates_as_eager(BUILDER, mix, DEVICE)
+
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the options are x86's")
+
+
+@on_x86
+@pytest.mark.parametrize("without", ["avx512f", "avx2"])
+def test_an_older_processor_gives_the_same_bits(without, monkeypatch):
+    """With AVX2 alone, kernels take elements in pairs. With more, or with less, they do not."""
+    monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -mno-{without}")
+    assert_updates_as_eager(native, "bf16_master24", CPU)
+    assert_sums_as_eager(native, torch.bfloat16, CPU)
+
+
+@on_x86
+def test_kernels_build_for_avx512(monkeypatch):
+    monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -mavx512f -mavx512bw -mavx512vl")
+    with mock.patch("ctypes.CDLL") as load:  # this processor may not be able to run it
+        native.update_kernel(trace_of("bf16_sr"))
+    assert Path(load.call_args.args[0]).stat().st_size
 
 
 def test_a_gate_scales_or_skips_its_job():
