@@ -15,7 +15,7 @@ timeout_minutes: 180  # how long a rank waits for the others, as while one of th
 
 batch_size: 4         # rows per rank and micro-batch
 grad_accum: 1         # micro-batches per step
-max_seq_len: 1024     # tokens per row
+max_seq_len: null     # null keeps every example whole; a number truncates to that many tokens
 pack: false           # fill each row with several examples, which do not attend to each other
 
 # Set one of these two. With neither, a run is one epoch of your data, or 30 steps of the demo's.

@@ -10,8 +10,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from precisionwrap.checkpoint.folder import DamagedCheckpoint, is_checkpoint, is_unfinished
+from precisionwrap.checkpoint.folder import DamagedCheckpoint, is_checkpoint, is_unfinished, verify_state_file
 from precisionwrap.checkpoint.folder import remove as remove_checkpoint
+from precisionwrap.checkpoint.load import read_state
 from precisionwrap.checkpoint.save import save
 from precisionwrap.describe import preview
 from precisionwrap.errors import closest, some, warn
@@ -46,6 +47,7 @@ __all__ = [
     "operand_dtype",
     "plan_of",
     "preview",
+    "read_extra",
     "remove_checkpoint",
     "save_generation_config",
     "save_with_files",
@@ -66,6 +68,11 @@ def shards_of(model: nn.Module) -> list[Shard]:
 def plan_of(model: nn.Module) -> Plan:
     """What the policy decided for each of a wrapped model's modules and tensors."""
     return runtime_of(model).plan
+
+
+def read_extra(path: Path) -> Any:
+    """A checkpoint's `extra`, for settings that are needed before there is a model to load it into."""
+    return read_state(verify_state_file(path))["extra"]
 
 
 def save_with_files(

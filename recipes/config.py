@@ -92,7 +92,7 @@ class Config(Section):
     )
     batch_size: PositiveCount
     grad_accum: PositiveCount
-    max_seq_len: Annotated[int, Field(ge=2), use("a whole number, 2 or more")]
+    max_seq_len: Annotated[int, Field(ge=2), use("a whole number, 2 or more, or null")] | None
     pack: Flag
     max_steps: PositiveCount | None
     epochs: PositiveNumber | None
@@ -196,6 +196,8 @@ def with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     for key, defaults in sections.items():
         if isinstance(filled.get(key), dict):
             filled[key] = defaults | filled[key]
+    if isinstance(filled.get("dataset"), dict) and isinstance(columns := filled["dataset"]["columns"], dict):
+        filled["dataset"]["columns"] = sections["dataset"]["columns"] | columns
     return filled
 
 

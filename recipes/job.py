@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.tools import Group
 from recipes.config import Config
-from recipes.data.corpus import Data
+from recipes.data.prepare import Data
 from recipes.output.folder import RunFolder
 from recipes.output.log import Log
 from recipes.signals import StopRequests

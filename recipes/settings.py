@@ -52,7 +52,7 @@ def _as_name(value: object) -> object:
     return str(Path(text).expanduser()) if text.startswith("~") else text
 
 
-def _as_tuple(value: object) -> object:
+def as_tuple(value: object) -> object:
     if isinstance(value, str):
         return (value,)
     return tuple(value) if isinstance(value, list) else value
@@ -64,7 +64,7 @@ PositiveCount = Annotated[int, Field(ge=1), use("a whole number, 1 or more")]
 Number = Annotated[int | float, Field(ge=0, lt=math.inf), use("a number, 0 or more")]
 PositiveNumber = Annotated[int | float, Field(gt=0, lt=math.inf), use("a finite number above zero")]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_name), use("one name or path")]
-Names = Annotated[tuple[Name, ...], BeforeValidator(_as_tuple), use("a list of names")]
+Names = Annotated[tuple[Name, ...], BeforeValidator(as_tuple), use("a list of names")]
 
 
 class Section(BaseModel):

@@ -192,6 +192,15 @@ def verify(path: Path, world: Group) -> tuple[Manifest, Path]:
     return manifest, data
 
 
+def verify_state_file(path: Path) -> Path:
+    """The data folder, once its state file alone has been checked."""
+    manifest = _read_manifest(path)
+    data = path / manifest["data"]
+    if problem := _damage(data / STATE_FILE, manifest["files"][STATE_FILE]):
+        raise DamagedCheckpoint(f"{data / STATE_FILE} {problem}")
+    return data
+
+
 def _read_manifest(path: Path) -> Manifest:
     file = path / MANIFEST
     try:

@@ -1,8 +1,5 @@
-"""Which rows make up a step, and each rank's share of them as tensors."""
+"""Each rank's share of a step's rows, as tensors."""
 
-import bisect
-import collections
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -115,40 +112,3 @@ def count_tokens(row: Row) -> int:
 
 def count_targets(rows: Sequence[Row]) -> int:
     return sum(int(tokens.is_target.sum()) for row in rows for tokens in row)
-
-
-def stream(count: int, seed: int, start: int, stop: int) -> list[int]:
-    """Positions `start` to `stop` of endless shuffled epochs of `count` rows.
-
-    A position is all the state there is, so a run resumes at any world size.
-    """
-    return [int(_shuffled(count, seed, at // count)[at % count]) for at in range(start, stop)]
-
-
-@functools.lru_cache(maxsize=2)
-def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    # numpy promises that RandomState, unlike Generator, gives the same numbers in every release.
-    return np.random.RandomState(np.random.SeedSequence([seed, epoch]).generate_state(4)).permutation(count)
-
-
-def pack(members: np.ndarray, lengths: np.ndarray, capacity: int) -> list[list[int]]:
-    """Whole sequences in few rows: the longest first, each into the fullest row that has room."""
-    rows: list[list[int]] = []
-    with_room: dict[int, list[list[int]]] = collections.defaultdict(list)
-    rooms: list[int] = []  # sorted, and each only once, so that the search does not grow with the data
-    for member in members[np.argsort(-lengths[members], kind="stable")].tolist():
-        length = int(lengths[member])
-        at = bisect.bisect_left(rooms, length)
-        if at == len(rooms):
-            room, row = capacity, list[int]()
-            rows.append(row)
-        else:
-            room = rooms[at]
-            row = with_room[room].pop()
-            if not with_room[room]:
-                del rooms[at]
-        row.append(member)
-        if not with_room[room - length]:
-            bisect.insort(rooms, room - length)
-        with_room[room - length].append(row)
-    return rows

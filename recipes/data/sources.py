@@ -1,139 +1,141 @@
-"""Where examples come from: a file, a hub dataset, or the demo."""
+"""Where examples come from: files, a hub dataset, or the demo."""
 
-import importlib
-import warnings
-from collections.abc import Iterable, Iterator
+import hashlib
+import sys
+import sysconfig
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
-from precisionwrap.tools import closest
-from recipes.data.config import Columns, DatasetConfig
-from recipes.data.files.arrow import arrow_records
-from recipes.data.files.decoding import TextFile, open_text
+from recipes.data.config import Columns, DatasetConfig, listed
+from recipes.data.files.arrow import ROWS_AT_A_TIME, arrow_records, import_extra
 from recipes.data.files.demo import docstrings
-from recipes.data.files.json_records import read_json
-from recipes.data.files.tables import Header, find_header, fits, read_table
-from recipes.data.records.columns import columns_of
+from recipes.data.files.formats import Records, read_records
+from recipes.data.files.paths import find_files
 from recipes.data.records.examples import Example, to_example
 from recipes.data.records.values import BadRecord
 from recipes.errors import RecipeError, Unavailable, brief, explained
 
-Records = Iterable[tuple[int, Any]]
 
-DEMO = "Python's standard library"
+class Source(ABC):
+    """One entry of the data, which can be read again and again. A mixture gives each a weight."""
+
+    name: str
+
+    @abstractmethod
+    def examples(self) -> Iterator[Example]: ...
+
+    @abstractmethod
+    def checksum(self) -> str:
+        """Changes whenever the records do, and takes a small part of the time that reading them takes."""
 
 
-def name_of(config: DatasetConfig) -> str:
-    return config.path or config.name or DEMO
+class Files(Source):
+    def __init__(self, entry: str, paths: list[str], config: DatasetConfig) -> None:
+        self.name = entry if paths == [entry] else f"{entry} ({len(paths):,} of its files)"
+        self.paths, self._config = paths, config
+
+    def examples(self) -> Iterator[Example]:
+        for path in self.paths:
+            yield from _examples(path, read_records(path, self._config), self._config)
+
+    def checksum(self) -> str:
+        digest = hashlib.sha256()
+        for path in self.paths:
+            with (
+                explained(f"{path}: it cannot be read", "Check the file.", OSError),
+                open(path, "rb") as file,
+            ):
+                digest.update(repr((path, hashlib.file_digest(file, "sha256").hexdigest())).encode())
+        return digest.hexdigest()
 
 
-def read_dataset(config: DatasetConfig) -> Iterator[Example]:
-    if config.path is not None:
-        return read_file(config.path, config.columns, config.encoding)
+class HubDataset(Source):
+    def __init__(self, name: str, config: DatasetConfig) -> None:
+        self.name, self._config = name, config
+        datasets = import_extra("datasets", name)
+        try:
+            self._dataset = datasets.load_dataset(name, config.subset, split=config.split).with_format(
+                "arrow"
+            )
+        except Exception as error:
+            raise Unavailable(
+                f"{name}: the dataset cannot be loaded: {brief(error)} "
+                "Check dataset.name, dataset.subset, dataset.split and the network, or give dataset.path."
+            ) from error
+
+    def examples(self) -> Iterator[Example]:
+        records = (record for table in self._dataset.iter(ROWS_AT_A_TIME) for record in arrow_records(table))
+        return _examples(self.name, enumerate(records, 1), self._config)
+
+    def checksum(self) -> str:
+        digest = hashlib.sha256(self._dataset.data.schema.serialize())
+        for table in self._dataset.iter(ROWS_AT_A_TIME):
+            for batch in table.to_batches():
+                digest.update(batch.serialize())
+        return digest.hexdigest()
+
+
+class Demo(Source):
+    name = "Python's standard library"
+
+    def __init__(self, config: DatasetConfig) -> None:
+        self._config = config.model_copy(update={"columns": Columns()})
+
+    def examples(self) -> Iterator[Example]:
+        return _examples(self.name, enumerate(docstrings(), 1), self._config)
+
+    def checksum(self) -> str:
+        return f"{sys.version} {sysconfig.get_path('stdlib')}"
+
+
+def training_sources(config: DatasetConfig) -> list[Source]:
     if config.name is not None:
-        return _examples(config.name, _hub(config), config.columns)
-    return _examples(DEMO, enumerate(docstrings(), 1), Columns())
+        return [HubDataset(config.name, config)]
+    if config.path is None:
+        return [Demo(config)]
+    held_out = [path for entry in listed(config.held_out_path) for path in find_files(entry)]
+    return _files(listed(config.path), held_out, config)
 
 
-def read_file(path: str, columns: Columns, encoding: str | None = None) -> Iterator[Example]:
-    file = Path(path)
-    if file.is_dir():
-        raise RecipeError(f"{path}: this is a folder. Name one file in it, or give it as dataset.name.")
-    if not file.exists():
-        near = closest(file.name, (other.name for other in file.parent.glob("*")))
-        raise Unavailable(f"{path}: there is no such file.{near} For a hub dataset, use dataset.name.")
-    if not file.is_file():
-        raise RecipeError(f"{path}: this is a pipe or a device, which can be read only once. Give a file.")
-    return _examples(path, _records(path, columns, encoding), columns)
+def held_out_sources(config: DatasetConfig) -> list[Source]:
+    return _files(listed(config.held_out_path), [], config)
 
 
-def _examples(source: str, records: Records, columns: Columns) -> Iterator[Example]:
+def _files(entries: tuple[str, ...], held_out: list[str], config: DatasetConfig) -> list[Source]:
+    sources = [Files(entry, find_files(entry, held_out), config) for entry in entries]
+    seen = set()
+    for source in sources:
+        for path in source.paths:
+            if Path(path).resolve() in seen:
+                raise RecipeError(
+                    f"{path}: this file is named twice. Name it once. To draw from it more often, use dataset.weights."
+                )
+            seen.add(Path(path).resolve())
+    return list(sources)
+
+
+def _examples(source: str, records: Records, config: DatasetConfig) -> Iterator[Example]:
     line = None
-    parts: dict[str, tuple[str, int]] = {}
+    first_use: dict[str, tuple[str, int]] = {}  # of each column: the part that it played, and the line
     for line, record in records:
         try:
-            yield to_example(record, columns, f"{source}:{line}")
-            # An Alpaca record that lacks its instruction would pass for an (input, output) pair.
-            for part, name in columns_of(record, columns).items():
-                if (first := parts.setdefault(name, (part, line)))[0] != part:
-                    raise BadRecord(
-                        f'"{name}" is the {part} here, but the {first[0]} on line {first[1]}. '
-                        "Give both records the same keys."
-                    )
+            example = to_example(record, config, f"{source}:{line}")
+            _require_same_parts(example, line, first_use)
         except BadRecord as error:
             raise RecipeError(f"{source}:{line}: {error}") from None
+        yield example
     if line is None:
         raise RecipeError(f"{source}:1: it holds no examples.")
 
 
-def _records(path: str, columns: Columns, encoding: str | None) -> Records:
-    suffix = Path(path.lower().removesuffix(".gz")).suffix
-    if suffix == ".parquet":
-        return enumerate(_parquet(path), 1)
-    if suffix == ".xls" or TextFile(path, "latin_1").opening().startswith("PK\3\4"):
-        raise RecipeError(f"{path}:1: this is a workbook or an archive. Save the examples as CSV.")
-    file = open_text(path, encoding)
-    if suffix in (".json", ".jsonl", ".ndjson") or "".join(file.opening().split()).startswith(('{"', '[{"')):
-        # No program writes JSON in Windows-1252 by design, so there a stray byte is damage.
-        return read_json(TextFile(path, "utf_8") if file.guessed and file.encoding == "cp1252" else file)
-    file.warn_if_guessed()
-    if suffix in (".csv", ".tsv", ".tab") or columns != Columns():
-        return read_table(file, find_header(file, columns))
-    if header := _header_in_text(file):
-        return read_table(file, header)
-    if suffix in (".txt", ".text", ".md", ""):
-        return (
-            (number, {"text": line.rstrip()}) for number, line in enumerate(file.lines(), 1) if line.strip()
-        )
-    raise RecipeError(
-        f"{path}:1: {suffix} is no known format. Use .jsonl, .json, .csv, .tsv, .txt or .parquet."
-    )
-
-
-def _header_in_text(file: TextFile) -> Header | None:
-    """The header of a table that was saved as .txt, as spreadsheets do. `None` for prose."""
-    try:
-        header = find_header(file, Columns())
-    except RecipeError:
-        return None
-    # "Text, as they say, is only text" names no columns.
-    if len(header.names) == 1 or any(len(name.split()) > 2 for name in header.names):
-        return None
-    first_line = next(number for number, line in enumerate(file.lines(), 1) if line.strip())
-    if header.line == first_line or (header.delimiter == "\t" and not fits(file, header)):
-        return header
-    if not fits(file, header):
-        return None
-    doubt = f"{file.path}:{header.line}: this line looks like a table's header"
-    way_out = 'Name the file .csv if it is a table, or write prose as JSON Lines: {"text": ...}.'
-    if header.spaced:  # as a comma in prose is
-        raise RecipeError(f"{doubt}, but the lines above it like prose. {way_out}")
-    warnings.warn(f"{doubt}, so the lines above it are passed over. {way_out}", stacklevel=1)
-    return header
-
-
-def _extra(module: str, source: str) -> ModuleType:
-    way_out = 'Install the extra, with pip install ".[datasets]" in the checkout.'
-    with explained(f"{source}: reading it needs the datasets package", way_out, ImportError):
-        return importlib.import_module(module)
-
-
-def _parquet(path: str) -> Iterator[Any]:
-    parquet = _extra("pyarrow.parquet", path)
-    with explained(f"{path}:1: it is not a whole Parquet file", "Write it again.", OSError, ValueError):
-        for batch in parquet.ParquetFile(path).iter_batches(1024):
-            yield from arrow_records(batch)
-
-
-def _hub(config: DatasetConfig) -> Records:
-    datasets = _extra("datasets", str(config.name))
-    try:
-        dataset = datasets.load_dataset(config.name, config.subset, split=config.split)
-    except Exception as error:
-        raise Unavailable(
-            f"{config.name}: the dataset cannot be loaded: {brief(error)} "
-            "Check dataset.name, dataset.subset, dataset.split and the network, or give dataset.path."
-        ) from error
-    batches = dataset.with_format("arrow").iter(1024)
-    return enumerate((record for batch in batches for record in arrow_records(batch)), 1)
+def _require_same_parts(example: Example, line: int, first_use: dict[str, tuple[str, int]]) -> None:
+    """An Alpaca record that lacks its instruction would pass for a pair of input and output."""
+    for part, names in example.parts.items():
+        for name in names:
+            first_part, first_line = first_use.setdefault(name, (part, line))
+            if first_part != part:
+                raise BadRecord(
+                    f'"{name}" is the {part} here, but the {first_part} on line {first_line}. '
+                    "Give both records the same keys."
+                )

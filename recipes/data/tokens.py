@@ -1,14 +1,15 @@
 """From examples to tokens, and which of them the loss covers."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from recipes.data.chat.stop_tokens import Marks
+from recipes.data.chat.rendered import OWN_MARKUP, enclose
 from recipes.data.chat.targets import TargetFinder, Targets
 from recipes.data.chat.template import OTHER_TEMPLATE, Refused, Span, Template
+from recipes.data.config import Allowance
 from recipes.data.records.examples import Example
 from recipes.data.records.values import BadRecord
 from recipes.errors import RecipeError, explained
@@ -37,12 +38,12 @@ class Encoded(NamedTuple):
 class Encoder:
     """Tokenises examples. `stop_ids` gathers the tokens with which they teach the model to stop."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, allow: Collection[Allowance] = ()) -> None:
         if tokenizer.eos_token is None:
             raise RecipeError(
                 "The tokenizer has no end token, so the model could not learn to stop. Set one."
             )
-        self.tokenizer = tokenizer
+        self.tokenizer, self._allow = tokenizer, allow
         self.stop_ids: set[int] = set()
         self._start = start_token(tokenizer)
         self._finders: dict[str, TargetFinder] = {}  # a tokenizer may have a second template, for tools
@@ -75,8 +76,11 @@ class Encoder:
     def _targets(self, example: Example) -> Targets:
         end_token = self.tokenizer.eos_token
         if example.text:
-            text = self._start + example.text + end_token
-            return Targets(text, [(0, len(text))], {end_token})
+            enclosed = self._start + example.text + end_token
+            text = (
+                enclosed if "doubled_markup" in self._allow else enclose(example.text, self._start, end_token)
+            )
+            return Targets(text, [(0, len(text))], {end_token}, set() if text == enclosed else {OWN_MARKUP})
         try:
             return self._finder(example)(example)
         except BadRecord as error:
@@ -94,7 +98,7 @@ class Encoder:
             source = tokenizer.get_chat_template(tools=example.tools)
         if source not in self._finders:
             template = Template(source, tokenizer.special_tokens_map)
-            self._finders[source] = TargetFinder(template, Marks(tokenizer), tokenizer.eos_token)
+            self._finders[source] = TargetFinder(template, tokenizer, self._allow)
         return self._finders[source]
 
     def _between(self, span: Span, text: str, ids: list[int]) -> slice:

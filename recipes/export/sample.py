@@ -24,7 +24,7 @@ def show_sample(job: Job, model: Any) -> None:
         written = model.generate(
             input_ids=prompt,
             attention_mask=torch.ones_like(prompt),
-            max_new_tokens=min(job.config.sample_tokens, position_limit(model) - start),
+            max_new_tokens=min(job.config.sample_tokens, position_limit(model.config) - start),
             do_sample=False,
             pad_token_id=job.data.pad_id,
             synced_gpus=job.world.size > 1,

@@ -4,12 +4,12 @@ import itertools
 
 from precisionwrap.tools import preview
 from recipes.config import Config
-from recipes.data.corpus import Corpus
-from recipes.data.sources import name_of, read_dataset
+from recipes.data.corpus import Corpus, Limits
+from recipes.data.sources import training_sources
 from recipes.data.tokens import Encoder
 from recipes.errors import RecipeError, Unavailable
 from recipes.model.adapters import add_adapters
-from recipes.model.loading import build_empty, describe_model
+from recipes.model.loading import build_empty, describe_model, position_limit
 from recipes.model.tokenizer import load_chat_template, load_tokenizer
 from recipes.training.optimizers import plan_optimizers
 
@@ -33,9 +33,10 @@ def _plan(config: Config) -> str:
         optimizers=plan_optimizers(config.optimizer, model),
         micro_batches=config.grad_accum,
     )
+    length = "whole examples" if config.max_seq_len is None else f"up to {config.max_seq_len:,} tokens"
     return (
         f"{plan}\nThat leaves out activations and the buffers of collectives. "
-        f"A step takes {config.global_batch:,} rows of up to {config.max_seq_len:,} tokens."
+        f"A step takes {config.global_batch:,} rows of {length}."
     )
 
 
@@ -47,12 +48,18 @@ def _data(config: Config) -> str:
         return f"No example is shown, for want of the tokenizer: {error}"
     if config.dataset.chat_template is not None:
         tokenizer.chat_template = load_chat_template(config.dataset.chat_template)
+    limits = Limits(config.max_seq_len, position_limit(describe_model(config.model, offline=True)))
     try:
-        examples = itertools.islice(read_dataset(config.dataset), EXAMPLES_TO_CHECK)
-        corpus = Corpus(name_of(config.dataset), examples, Encoder(tokenizer), config.max_seq_len)
+        sources = training_sources(config.dataset)
     except Unavailable as error:
         return f"No example is shown, for want of the data: {error}"
-    lines = corpus.report()
-    if corpus.examples == EXAMPLES_TO_CHECK:
-        lines.append(f"A dry run reads only the first {EXAMPLES_TO_CHECK:,} examples.")
-    return "\n".join([*lines, corpus.preview(tokenizer)])
+    lines = []
+    for source in sources:
+        examples = itertools.islice(source.examples(), EXAMPLES_TO_CHECK)
+        corpus = Corpus.in_memory(source.name, examples, Encoder(tokenizer, config.dataset.allow), limits)
+        corpus.require_within(limits.model)
+        lines += corpus.report()
+        if corpus.summary.examples == EXAMPLES_TO_CHECK:
+            lines.append(f"A dry run reads only the first {EXAMPLES_TO_CHECK:,} examples.")
+        lines.append(corpus.preview(tokenizer))
+    return "\n".join(lines)

@@ -4,22 +4,25 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from precisionwrap.tools import Group, connect
 from recipes.config import Config
-from recipes.data.corpus import Data, prepare
+from recipes.data.prepare import Data, prepare
 from recipes.errors import RecipeError, Stopped, brief
 from recipes.job import Job, Recipe
 from recipes.launch.peers import ending_together
+from recipes.model.loading import describe_model, position_limit
 from recipes.model.tokenizer import load_tokenizer
 from recipes.model.widening import slow_dtypes, widened_products
 from recipes.output.folder import RunFolder
 from recipes.output.log import Log
 from recipes.signals import StopRequests
 from recipes.training.optimizers import check_optimizer
+from recipes.training.progress import with_saved_length
 from recipes.training.reproducible import fixed_environment, product_switches, threads_that_matter
 
 
@@ -35,8 +38,8 @@ def run_job(recipe: Recipe, config: Config) -> None:
         folder = RunFolder(config, world)
         with world.together():
             check_optimizer(config.optimizer)
-            tokenizer = load_tokenizer(config.model, config.dataset.chat_template)
-            data = prepare(config, tokenizer)
+            config = with_saved_length(config, folder.starts)
+        tokenizer, data = load_data(config, world)
         _require_agreement(world, config, data)
         stack.enter_context(folder.claimed())
         log = stack.enter_context(Log(folder.path, config, world))
@@ -54,6 +57,14 @@ def run_job(recipe: Recipe, config: Config) -> None:
         raise Stopped(
             stop.mine, f" when the run had finished. Its model is in {folder.path / 'model'}", finished=True
         )
+
+
+def load_data(config: Config, world: Group) -> tuple[Any, Data]:
+    """The tokenizer, and the job's data in its tokens. Collective."""
+    with world.together():
+        tokenizer = load_tokenizer(config.model, config.dataset.chat_template)
+        limit = position_limit(describe_model(config.model))
+    return tokenizer, prepare(config, tokenizer, limit, world)
 
 
 def _hybrid_mesh(replicas: int, world: Group) -> DeviceMesh | None:

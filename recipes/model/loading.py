@@ -134,13 +134,7 @@ def _load_whole(config: ModelConfig, name: str, description: Any, dtype: torch.d
 
 def _check_fit(job: Job, model: Any) -> None:
     """Past a table's end, a GPU fails with an assertion that names nothing."""
-    corpora = (job.data.train.corpus, job.data.held_out.corpus)
-    longest = max(corpus.lengths.max() for corpus in corpora)
-    if longest > (limit := position_limit(model)):
-        raise RecipeError(
-            f"A row has {longest:,} tokens, and the model takes {limit:,}. Set max_seq_len={limit}."
-        )
-    highest = max(job.data.pad_id, *(corpus.highest_id for corpus in corpora))
+    highest = job.data.highest_id
     if highest >= (size := len(model.get_input_embeddings().weight)):
         raise RecipeError(
             f"The tokenizer gives token {highest:,}, but the model has {size:,} embeddings. "
@@ -148,8 +142,9 @@ def _check_fit(job: Job, model: Any) -> None:
         )
 
 
-def position_limit(model: Any) -> int:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+def position_limit(description: Any) -> int:
+    """The most tokens in one sequence, by transformers' config."""
+    limit = getattr(description.get_text_config(), "max_position_embeddings", None)
     return limit if limit and limit > 0 else 2**31
 
 

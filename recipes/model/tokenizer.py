@@ -64,9 +64,7 @@ def _read_template(path: Path, setting: str) -> Any:
         raise RecipeError(
             f"{setting}, which is over {MAX_TEMPLATE_FILE_BYTES // 2**20} MiB. Is it a template?"
         )
-    file = open_text(str(path))
-    file.warn_if_guessed()
-    text = "".join(file.lines())
+    text = "".join(open_text(str(path)).lines())
     if path.suffix != ".json":
         return text
     with explained(f"{setting}, which is not a tokenizer's JSON", "Check the file.", Exception):

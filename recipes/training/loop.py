@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import precisionwrap as pw
-from recipes.data.batches import Batch, Collator, Row, count_targets, count_tokens, stream
+from recipes.data.batches import Batch, Collator, Row, count_targets, count_tokens
 from recipes.job import Job
 from recipes.loss.chunked import ChunkedLoss
 from recipes.loss.probes import require_isolation, without_float8
@@ -83,7 +83,7 @@ class Loop:
         start = now.position
         now.position = min(start + config.global_batch, end)
         now.step += 1
-        rows = [data[index] for index in stream(len(data), config.seed, start, now.position)]
+        rows = self.job.data.rows(start, now.position)
 
         metrics = self.step(rows, now.step, steps)
         metrics["epoch"] = now.position / len(data)

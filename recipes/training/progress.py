@@ -7,6 +7,7 @@ the position. So a run resumes exactly, and at any world size.
 import dataclasses
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 import precisionwrap as pw
-from precisionwrap.tools import DamagedCheckpoint, save_with_files, warn
-from recipes.config import with_defaults
+from precisionwrap.tools import DamagedCheckpoint, read_extra, save_with_files, warn
+from recipes.config import Config, with_defaults
 from recipes.errors import RecipeError
 from recipes.export.model import companion_files
 from recipes.job import Job
@@ -59,6 +60,18 @@ def save(job: Job, model: nn.Module, optimizer: Optimizer, progress: Progress) -
     job.folder.prune()
 
 
+def with_saved_length(config: Config, checkpoints: list[Path]) -> Config:
+    """A run that is resumed with `max_seq_len=null` keeps the value that it was saved with."""
+    if config.max_seq_len is not None:
+        return config
+    for path in checkpoints:
+        with suppress(DamagedCheckpoint):  # `resume` tells of it
+            extra = read_extra(path)
+            if isinstance(extra, dict) and "progress" in extra:
+                return config.model_copy(update={"max_seq_len": extra["data"]["max_seq_len"]})
+    return config
+
+
 def resume(job: Job, model: nn.Module, optimizer: Optimizer) -> tuple[Progress, str | None]:
     """Load the checkpoint that the run starts from, if any. Also gives its wandb run's id."""
     if not job.folder.starts:
@@ -75,11 +88,7 @@ def resume(job: Job, model: nn.Module, optimizer: Optimizer) -> tuple[Progress, 
         group.update(options)
     if not isinstance(extra, dict) or "progress" not in extra:
         raise RecipeError(f"{path} was not saved by a recipe. Export it, and give that as model.name.")
-    if changed := [key for key, value in job.data.identity.items() if extra["data"].get(key) != value]:
-        raise RecipeError(
-            f"Since {path} was saved, {changed[0]} has changed, so its place in the data means nothing. "
-            "Put that back, or finish the run and start a new one with its model as model.name."
-        )
+    job.data.require_same(extra["data"], path, job.config.dataset)
     progress = Progress(**extra["progress"])
     if last_position(job, progress) < progress.position:
         raise RecipeError(f"{path} is past the end of this run. Raise max_steps or epochs.")

@@ -35,18 +35,19 @@ class Result:
 def _job_data(overrides: list[str]):
     """The recipe's config, and the rows of each of its steps."""
     import hydra
+    import torch
     from omegaconf import OmegaConf
 
     from precisionwrap.policy.sources import CONF
+    from precisionwrap.tools import Group
     from recipes.config import parse
-    from recipes.data.batches import stream
-    from recipes.data.corpus import prepare
-    from recipes.model.tokenizer import load_tokenizer
+    from recipes.launch.start import load_data
 
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         config = parse(OmegaConf.to_container(hydra.compose("full_finetune", overrides)))
-    data, size = prepare(config, load_tokenizer(config.model)), config.global_batch
-    rows = [data.train[i] for i in stream(len(data.train), config.seed, 0, config.max_steps * size)]
+    size = config.global_batch
+    _, data = load_data(config, Group(torch.device("cpu")))
+    rows = data.rows(0, config.max_steps * size)
     return config, [rows[at : at + size] for at in range(0, len(rows), size)]
 
 

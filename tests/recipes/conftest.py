@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from recipes.config import ModelConfig, with_defaults
 from recipes.data.config import DatasetConfig
+from recipes.data.sources import training_sources
 from recipes.model.tokenizer import byte_tokenizer
 
 # 45 rows to train on and 5 held out, of many lengths: no batch size divides them evenly.
@@ -21,6 +22,11 @@ def write_pairs(path, pairs):
 
 def dataset_config(**changes):
     return DatasetConfig.checked(with_defaults({"dataset": changes})["dataset"])
+
+
+def read_examples(path=None, **settings):
+    sources = training_sources(dataset_config(path=path, **settings))
+    return [example for source in sources for example in source.examples()]
 
 
 def model_config(**changes):
@@ -67,4 +73,5 @@ def pretrained(tmp_path_factory):
 @pytest.fixture(scope="session")
 def base(data, pretrained):
     """The arguments that most runs start with. A later one for the same key wins."""
-    return f"model.name={pretrained} dataset.path={data} optimizer.lr=3e-3 sample_tokens=3"
+    dataset = f"dataset.path={data} dataset.cache_dir={data.parent}/tokens"
+    return f"model.name={pretrained} {dataset} optimizer.lr=3e-3 sample_tokens=3"

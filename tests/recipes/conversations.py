@@ -7,10 +7,12 @@ its reasoning with "Rr", its calls' with "Cc", the system's with "Ss" and all ot
 import itertools
 import re
 
-from recipes.data.config import Columns
 from recipes.data.records.examples import to_example
 from recipes.data.tokens import Encoder
 from recipes.model.tokenizer import byte_tokenizer
+from tests.recipes.conftest import dataset_config
+
+DEFAULTS = dataset_config()
 
 
 def user(word):
@@ -99,7 +101,7 @@ def shown(tokenizer, ids, is_target):
     return text
 
 
-def encode(encoder: Encoder, record):
+def encode(encoder: Encoder, record, config=DEFAULTS):
     """The marked text, and the notes for the report."""
-    ((tokens, notes),) = encoder([to_example(record, Columns(), "a.jsonl:1")])
+    ((tokens, notes),) = encoder([to_example(record, config, "a.jsonl:1")])
     return shown(encoder.tokenizer, tokens.ids.tolist(), tokens.is_target), notes

@@ -5,11 +5,17 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from recipes.data.batches import stream
 from tests.recipes.conftest import PAIRS
 
 _ORDER = np.random.RandomState(0).permutation(len(PAIRS))
 HELD_OUT, TRAIN = ([PAIRS[i] for i in sorted(part)] for part in (_ORDER[:5], _ORDER[5:]))
+
+
+def pair_at(position):
+    """Saved runs hold a position in this order, so it must never change."""
+    epoch, at = divmod(position, len(TRAIN))
+    random = np.random.RandomState(np.random.SeedSequence([0, epoch]).generate_state(4))
+    return TRAIN[random.permutation(len(TRAIN))[at]]
 
 
 def mean_loss(model, tokenizer, pairs):
@@ -32,7 +38,7 @@ def train(folder, steps, rows=4, lr=3e-3):
     ]
     optimizer, losses, norms = torch.optim.AdamW(groups, lr), [], []
     for step in range(steps):
-        loss = mean_loss(model, tokenizer, [TRAIN[i] for i in stream(45, 0, step * rows, (step + 1) * rows)])
+        loss = mean_loss(model, tokenizer, [pair_at(step * rows + i) for i in range(rows)])
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())

@@ -11,10 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import hydra
 import torch
 import torch.distributed as dist
 from hydra._internal.hydra import Hydra
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
+
+from precisionwrap.tools import CONF, Group
+from recipes.config import parse
+from recipes.launch.start import load_data
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -63,6 +69,19 @@ def run(folder, arguments, recipe="full_finetune"):
         except SystemExit as ending:
             error = ending.code
     return Run(folder, "\n".join([output.getvalue(), *(str(warning.message) for warning in caught)]), error)
+
+
+def prepared(arguments, world=None):
+    """The tokenizer and the data that a job on the tiny model would have."""
+    overrides = ["model=tiny", "output_dir=out", "dataset.cache_dir=tokens", *arguments.split()]
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        config = parse(OmegaConf.to_container(hydra.compose("full_finetune", overrides)))
+    return load_data(config, world or Group(torch.device("cpu")))
+
+
+def decoded(tokenizer, rows):
+    """Each sequence of the rows, as text."""
+    return [tokenizer.decode(tokens.ids) for row in rows for tokens in row]
 
 
 def assert_same_weights(one, other):

@@ -6,8 +6,7 @@ import shutil
 import pytest
 
 from recipes.config import Config
-from recipes.data.config import Columns
-from recipes.data.sources import read_file
+from tests.recipes.conftest import read_examples
 from tests.recipes.runs import ROOT, run
 
 
@@ -37,7 +36,7 @@ def test_commands(tmp_path, data, block):
 
 def test_the_forms_shown_are_one_example(tmp_path):
     (tmp_path / "forms.jsonl").write_text(blocks("data.md", "json")[0])
-    first, *others = (example.messages for example in read_file("forms.jsonl", Columns()))
+    first, *others = (example.messages for example in read_examples("forms.jsonl"))
     assert len(first) == 2 and others == [first] * 4
 
 

@@ -5,18 +5,15 @@ import gzip
 import io
 import json
 import re
-import warnings
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from recipes.data.config import Columns
 from recipes.data.files.decoding import MAX_RECORD
 from recipes.data.records.values import MAX_NESTING
-from recipes.data.sources import read_dataset, read_file
 from recipes.errors import RecipeError
-from tests.recipes.conftest import dataset_config
+from tests.recipes.conftest import read_examples
 
 PAIRS = [("Où est-il, René?", 'He said "no";\n\nthen left.'), ("2 + 2", "4"), ("Indent it", "    pass")]
 RECORDS = [{"question": q, "answer": a} for q, a in PAIRS]
@@ -35,9 +32,10 @@ def table(delimiter=",", header=("question", "answer"), rows=PAIRS, **options):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, encoding=None, **columns):
+    def read(name, content, encoding=None, quoted=None, **columns):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [e.text or e.messages for e in read_file(str(tmp_path / name), Columns(**columns), encoding)]
+        examples = read_examples(name, encoding=encoding, quoted=quoted, columns=columns)
+        return [example.text or example.messages for example in examples]
 
     return read
 
@@ -97,7 +95,6 @@ SAVINGS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*read as UTF-16")
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_and_saving_gives_the_same_examples(read, name):
     for saving, save in SAVINGS.items():
@@ -125,17 +122,16 @@ def test_parquet_and_hub_datasets(tmp_path):
     datasets.Dataset.from_list([{"messages": turns} for turns in CONVERSATIONS]).to_parquet(
         file := str(tmp_path / "set" / "train.parquet")
     )
-    folder = dataset_config(name=tmp_path / "set")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-        for examples in (read_file(file, Columns()), read_dataset(folder)):
+        for examples in (read_examples(file), read_examples(name=str(tmp_path / "set"))):
             assert [example.messages for example in examples] == CONVERSATIONS
 
 
 def test_other_column_names(read):
     content = table(header=("Frage", "die Antwort"))
     assert read("a.csv", content, prompt="frage", completion="Die Antwort") == CONVERSATIONS
-    assert read("a.csv", content, text="Frage") == [q for q, _ in PAIRS]
+    assert read("a.csv", content, text="Frage", ignore=["die Antwort"]) == [q for q, _ in PAIRS]
 
 
 def test_alpaca_input_system_and_history(read):
@@ -159,46 +155,54 @@ def test_plain_text_is_one_example_a_line(read):
     assert read("a.txt", content) == ["Text, as they say, is only text.", "  Second\u2028line"]
 
 
-def test_a_spreadsheets_code_page_is_read_with_a_warning(read):
-    with pytest.warns(UserWarning, match="a.csv:2: .*Windows-1252.*Où"):
-        assert read("a.csv", table().encode("cp1252")) == CONVERSATIONS
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [
+        (("Où est-il?", "Là"), "cp1252"),
+        (("Kolik je hodin?", "Právě teď je čas"), "cp1250"),
+        (("Шлюз", "дюйм"), "cp1251"),
+        (("今何時", "正午です"), "shift_jis"),
+    ],
+)
+def test_a_code_page_is_never_guessed(read, words, encoding):
+    for name in ("a.csv", "a.txt"):
+        for padding in ("", "\n"):  # bytes of an even count may pass for UTF-16
+            content = (table(rows=[words]) + padding).encode(encoding)
+            with pytest.raises(RecipeError, match=f"{name}:2: .*dataset.encoding"):
+                read(name, content)
+            assert tuple(turn["content"] for turn in read(name, content, encoding)[0]) == words
 
 
-def test_another_code_page_is_named_with_dataset_encoding(read):
-    for words in (("Który to dzień?", "Środa, proszę."), ("Zażółć gęślą", "jaźń")):
-        content = table(rows=[words]).encode("cp1250")
-        with warnings.catch_warnings(action="error"), pytest.raises((UserWarning, RecipeError)) as told:
-            read("a.csv", content)
-        assert re.search("a.csv:2: .*dataset.encoding", str(told.value))
-        assert tuple(turn["content"] for turn in read("a.csv", content, "cp1250")[0]) == words
+def test_a_named_code_page_garbles_no_unicode_file(read):
+    with pytest.raises(RecipeError, match="a.csv:1: this file is Unicode"):
+        read("a.csv", table(), "cp1250")
 
 
-@pytest.mark.filterwarnings("ignore:.*is read as")
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-16-le"])
 @pytest.mark.parametrize("shift", range(4))
 def test_the_encoding_is_found_whatever_the_sample_cuts_through(read, encoding, shift):
     late = ["plain"] * 15_000 + ["x" * shift + "café"]
     assert read("a.txt", "\n".join(late).encode(encoding)) == late
-    if encoding != "cp1252":
-        dense = ["x" * shift + "日本語😀" * 9_000, "Шлюз"]
-        assert read("a.txt", "\n".join(dense).encode(encoding)) == dense
-
-
-def test_utf8_is_never_taken_for_a_code_page(read):
-    with warnings.catch_warnings(action="error"):
-        assert read("a.csv", "question,answer\nШлюз,дюйм\n")[0][1]["content"] == "дюйм"
+    dense = ["x" * shift + "日本語😀" * 9_000, "Шлюз"]
+    assert read("a.txt", "\n".join(dense).encode(encoding)) == dense
 
 
 def test_prose_that_holds_a_headers_words_loses_no_line(read):
     prose = ["The game has two parts.", "Question, Answer", "First, one asks.", "Then the other replies."]
     assert read("a.txt", "\n".join(prose)) == prose
-    with pytest.warns(UserWarning, match="a.txt:2: .*lines above it are passed over"):
-        assert read("a.txt", "A title\n" + table()) == CONVERSATIONS
+    with pytest.raises(
+        RecipeError, match="a.txt:2: .*If they are a title, give dataset.columns.prompt=question "
+    ):
+        read("a.txt", "A title\n" + table())
+    assert read("a.txt", "A title\n" + table(), prompt="question") == CONVERSATIONS
 
 
-def test_a_quote_that_joins_the_lines_of_one_column_is_told_of(read):
-    with pytest.warns(UserWarning, match="a.tsv:2: a quote here joins"):
-        assert read("a.tsv", 'text\n"One, two\nthree"\nfour, five\n') == ["One, two\nthree", "four, five"]
+def test_a_quote_that_joins_the_lines_of_one_column_needs_a_decision(read):
+    content = 'text\n"One, two\nthree"\nfour\n'
+    with pytest.raises(RecipeError, match="a.tsv:2: a quote here joins.*dataset.quoted=true"):
+        read("a.tsv", content)
+    assert read("a.tsv", content, quoted=True) == ["One, two\nthree", "four"]
+    assert read("a.tsv", content, quoted=False) == ['"One, two', 'three"', "four"]
 
 
 def test_rows_of_several_forms_share_one_table(read):
@@ -258,6 +262,11 @@ BROKEN = [
     ("a.jsonl", '{"prompt": "a", "completions": ["b"], "labels": [true]}', 1, "with trl"),
     ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', 1, 'type "image"'),
     ("a.jsonl", '{"messages": [{"role": "assistant", "body": "a"}]}', 1, "Write each turn"),
+    ("a.json", json.dumps(RECORDS, indent=2).replace("},", "}", 1), 6, "Expecting ','"),
+    ("a.json", '[\n{"text": "a"},\n{"text": "b", "text": "c"}]', 3, "is given twice"),
+    ("a.json", json.dumps({"data": RECORDS, "more": RECORDS}), 1, "Save that list alone"),
+    ("a.csv", ",question,answer\nA passage,b,c\n", 2, '"column 1" may hold'),
+    ("a.csv", "note,note,question,answer\nA passage,,b,c\n", 2, '"note" may hold'),
     ("a.xlsx", b"PK\3\4\0\0", 1, "as CSV"),
     ("a.xml", "<a/>", 1, "no known format"),
 ]
@@ -277,6 +286,6 @@ def test_line_limit(read, name, form):
 
 
 def test_the_demo_has_real_pairs():
-    examples = read_dataset(dataset_config())
+    examples = read_examples()
     found = next(e.messages for e in examples if e.messages[0]["content"].startswith("base64.b64encode("))
     assert "Base64" in found[1]["content"]

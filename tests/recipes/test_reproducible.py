@@ -18,6 +18,7 @@ from recipes.training import fingerprint
 from recipes.training.reproducible import product_switches
 from tests.helpers import DISTRIBUTED, gathered
 from tests.recipes import reference
+from tests.recipes.conftest import PAIRS, write_pairs
 from tests.recipes.layouts import record, resuming, run_on
 from tests.recipes.reference import PLAIN, STEPS, assert_follows
 from tests.recipes.runs import run
@@ -70,6 +71,16 @@ def test_the_switches_of_cublas_are_recorded(switch):
     before = product_switches(torch.device("cuda"))
     with switched(torch.backends.cuda.matmul, switch, not before[switch]):
         assert product_switches(torch.device("cuda")) == before | {switch: not before[switch]}
+
+
+def test_a_mixture_resumes_bit_for_bit_on_other_ranks(ranks, tmp_path, base, data):
+    other = write_pairs(tmp_path / "other.jsonl", [(answer, question) for question, answer in PAIRS[:12]])
+    arguments = f"{base} batch_size=2 max_steps=3 dataset.path=[{data},{other}] dataset.weights=[1,2]"
+    two = run_on(ranks(2), 2, tmp_path, "two", f"{arguments} backend=fsdp2")
+    resumed = run_on(ranks(1), 1, tmp_path, "resumed", f"{arguments} {resuming(two)}")
+    assert record(resumed) == record(two)
+    changed = run(tmp_path / "changed", f"{arguments} {resuming(two)} dataset.weights=[1,3]")
+    assert "dataset.weights has changed" in changed.error
 
 
 def test_it_still_follows_plain_torch(tmp_path, base, pretrained):

@@ -10,6 +10,7 @@ import torch
 
 import precisionwrap as pw
 from recipes.output.log import Log
+from recipes.training import progress
 from recipes.training.loop import Loop
 from scripts.sweeps.kills import run_trials
 from tests.recipes.conftest import PAIRS, write_pairs
@@ -59,6 +60,30 @@ def test_sigterm_saves_and_the_run_goes_on_exactly(tmp_path, six, monkeypatch, r
     resumed = run(tmp_path / "run", f"{arguments} resume=true", recipe)
     assert_same_weights(resumed, whole)
     assert resumed.column("loss") == whole.column("loss") and resumed.summary == whole.summary
+
+
+def test_a_run_that_is_resumed_without_max_seq_len_keeps_its_saved_one(tmp_path, six):
+    whole = run(tmp_path / "whole", f"{six} pack=true max_seq_len=24")
+    resumed = run(tmp_path / "resumed", f"{six} pack=true resume={whole.folder}/checkpoints/step-000004")
+    assert_same_weights(resumed, whole)
+
+
+def test_a_run_that_read_its_file_by_earlier_rules_is_told_the_keys(tmp_path, six, monkeypatch):
+    file = write_pairs(
+        tmp_path / "ended.jsonl", [(question, answer + "<|end|>") for question, answer in PAIRS]
+    )
+    arguments, keys = f"{six} dataset.path={file}", "dataset.allow=[doubled_markup]"
+    save = progress.save_with_files
+
+    def save_as_version_0_2(path, model, optimizer, extra, *more, **options):
+        data = {key: value for key, value in extra["data"].items() if "start and end tokens" not in key}
+        save(path, model, optimizer, extra | {"data": data}, *more, **options)
+
+    monkeypatch.setattr(progress, "save_with_files", save_as_version_0_2)
+    whole = run(tmp_path / "whole", f"{arguments} {keys}")
+    arguments += f" resume={whole.folder}/checkpoints/step-000004"
+    assert f"add {keys}," in run(tmp_path / "refused", arguments).error
+    assert_same_weights(run(tmp_path / "resumed", f"{arguments} {keys}"), whole)
 
 
 @torch.compiler.set_stance("force_eager")  # torchao would compile its step for each shape

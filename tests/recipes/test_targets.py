@@ -10,13 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
-from recipes.data.config import Columns
-from recipes.data.corpus import Corpus
-from recipes.data.sources import read_file
+from recipes.data.corpus import Corpus, Limits
 from recipes.data.tokens import Encoder
 from recipes.errors import RecipeError
 from recipes.model.tokenizer import load_tokenizer
-from tests.recipes.conftest import model_config
+from tests.recipes.conftest import model_config, read_examples
 from tests.recipes.conversations import (
     CONVERSATIONS,
     call,
@@ -82,6 +80,25 @@ PUBLISHED = {
         "messages": [ASK, reply([{"type": "tool_call", "value": json.dumps(FUNCTION)}]), TOLD, ANSWER],
         "tools": json.dumps(TOOLS),
     },
+    "ms-swift": {
+        "messages": [
+            ASK,
+            {"role": "tool_call", "content": json.dumps(FUNCTION)},
+            TOLD | {"role": "tool_response"},
+            ANSWER,
+        ],
+        "tools": json.dumps(TOOLS),
+    },
+    "arguments encoded twice": {
+        "messages": [
+            ASK,
+            reply("", tool_calls=[FUNCTION | {"arguments": json.dumps(AS_STRING["arguments"])}]),
+            TOLD,
+            ANSWER,
+        ],
+        "tools": TOOLS,
+        "parallel_tool_calls": False,
+    },
     "trl": {
         "prompt": [ASK],
         "completion": [reply("", tool_calls=[FUNCTION]), TOLD | {"content": {"m": 4}}, ANSWER],
@@ -139,9 +156,7 @@ def test_parquet_gives_no_call_the_arguments_of_another(tmp_path, mixed):
     ]
     datasets.Dataset.from_list(rows, on_mixed_types=mixed).to_parquet(file := str(tmp_path / "a.parquet"))
     encoder = Encoder(tokenizer_for(template()))
-    found = [
-        encoder.tokenizer.decode(t.ids[t.is_target]) for t, _ in encoder(list(read_file(file, Columns())))
-    ]
+    found = [encoder.tokenizer.decode(t.ids[t.is_target]) for t, _ in encoder(read_examples(file))]
     assert found == ['tide {"port": "Brest"}<eot>', 'tide {"days": 3}<eot>']
 
 
@@ -167,7 +182,9 @@ def test_dropped_reasoning_is_counted(tmp_path):
         {"messages": CONVERSATIONS[kind]} for kind in ("one turn", "reasoning", "reasoning in the content")
     ]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    corpus = Corpus("a", read_file("a.jsonl", Columns()), Encoder(tokenizer_for(TEMPLATES["qwen3"])), 1024)
+    corpus = Corpus.in_memory(
+        "a", read_examples("a.jsonl"), Encoder(tokenizer_for(TEMPLATES["qwen3"])), Limits(None)
+    )
     assert corpus.report()[1:] == [
         "  2 with reasoning that the chat template drops from earlier turns; the first is a.jsonl:2."
     ]
@@ -201,6 +218,32 @@ def test_generation_marks_that_are_wrong_are_not_believed(body):
 def test_a_turn_of_weight_zero_is_passed_over_under_marks_too(body, key):
     turns = [TWO[0], TWO[1] | {key: 0}, *TWO[2:]]
     assert marked(template(body), turns) == BOTH_LEARNT.replace("«b<eot>»", "b<eot>")
+
+
+@pytest.mark.parametrize(
+    ("record", "allowance"),
+    [
+        ({"messages": [{"role": "system", "content": "Be brief."}, *TWO]}, "dropped_system"),
+        ({"messages": TWO, "tools": TOOLS}, "dropped_tools"),
+    ],
+)
+def test_a_template_that_drops_what_the_replies_depend_on_is_refused_unless_allowed(record, allowance):
+    tokenizer = tokenizer_for(template().replace("in messages", "in messages if m.role != 'system'"))
+    with pytest.raises(
+        RecipeError, match=rf"a.jsonl:1: the chat template drops.*dataset.allow=\[{allowance}\]"
+    ):
+        encode(Encoder(tokenizer), record)
+    text, notes = encode(Encoder(tokenizer, [allowance]), record)
+    assert text == BOTH_LEARNT and len(notes) == 1
+
+
+def test_a_rendered_prompt_is_not_rendered_again():
+    with pytest.raises(RecipeError, match="a.jsonl:1: the prompt has been through the chat template already"):
+        marked(template(), [user("<user>a<eot><assistant>"), reply("b")])
+
+
+def test_a_reply_that_ends_in_its_stop_token_gets_no_second():
+    assert marked(template(), [TWO[0], reply("b<eot>\n"), TWO[2], reply("d<eot>")]) == BOTH_LEARNT
 
 
 def test_an_empty_reply_is_not_learnt_though_the_template_marks_it():
@@ -244,7 +287,7 @@ WORDS = st.lists(
     st.sampled_from(["a", "b c", " ", "\n", "é😀", "<eot>", "<assistant>", "<", "{{ x }}"]), min_size=1
 )
 TEXT = WORDS.map("".join).filter(str.strip)
-ENCODER = Encoder(tokenizer_for(template()))
+ENCODER = Encoder(tokenizer_for(template()), ["doubled_markup"])
 
 
 @given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=4))

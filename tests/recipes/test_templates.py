@@ -58,7 +58,7 @@ def without_marks(template):
 @functools.cache
 def outcomes(template):
     """For each conversation, its marked text and notes, or the refusal. And the encoder that made them."""
-    encoder, found = Encoder(tokenizer_for(template)), {}
+    encoder, found = Encoder(tokenizer_for(template), ("dropped_system", "dropped_tools")), {}
     for kind, turns in CONVERSATIONS.items():
         try:
             found[kind] = encode(encoder, record(turns))
@@ -176,14 +176,17 @@ def test_a_templates_own_marks_are_used_and_agree_with_what_is_found_without_the
     }
 
 
+def outcome_by_default(result):
+    if isinstance(result, RecipeError) or result[1] & {drops.SYSTEM, drops.TOOLS}:
+        return "refused"
+    return "noted" if result[1] else "whole"
+
+
 def test_the_docs_give_the_counts():
-    page = (ROOT / "docs" / "data.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "measurements.md").read_text(encoding="utf-8")
     rows = []
     for kind in CONVERSATIONS:
         results = [outcomes(template)[0][kind] for template in TEMPLATES.values()]
-        counts = collections.Counter(
-            "refused" if isinstance(each, RecipeError) else "noted" if each[1] else "whole"
-            for each in results
-        )
+        counts = collections.Counter(map(outcome_by_default, results))
         rows.append(f"| {kind} | {counts['whole']} | {counts['noted']} | {counts['refused']} |")
     assert f"{len(TEMPLATES)} chat templates" in page and "\n".join(rows) in page, "\n".join(rows)

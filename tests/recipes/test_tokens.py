@@ -9,9 +9,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from precisionwrap.ranks.group import Group
-from recipes.data.batches import Collator, count_targets, pack, stream
-from recipes.data.corpus import Corpus
+from recipes.data.batches import Collator, count_targets
+from recipes.data.corpus import Corpus, Limits
 from recipes.data.records.examples import Example
+from recipes.data.rows import pack
 from recipes.data.tokens import Encoder, Tokens, plain_template
 from recipes.errors import RecipeError
 from recipes.model.tokenizer import byte_tokenizer
@@ -97,20 +98,41 @@ def test_rows_that_are_cut_or_dropped_are_counted():
         chat("p", "r", where="a:2"),
         chat("p", "r" * 32, where="a:3"),
     ]
-    corpus = Corpus("a", [*examples, Example("a:4")], encoder(), 16)
+    corpus = Corpus.in_memory("a", [*examples, Example("a:4")], encoder(), Limits(16))
     assert [int(corpus[i].is_target.sum()) for i in range(len(corpus))] == [2, 13]
     report = "\n".join(corpus.report())
     assert "1 dropped with no target left at max_seq_len=16; the first is a:1" in report
     assert "1 truncated at max_seq_len=16; the first is a:3" in report
     assert "1 dropped for an empty prompt or reply; the first is a:4" in report
     with pytest.raises(RecipeError, match="a:1: no example has a target.*max_seq_len=16. Raise max_seq_len"):
-        Corpus("a", examples[:1], encoder(), 16)
+        Corpus.in_memory("a", examples[:1], encoder(), Limits(16))
+
+
+@pytest.mark.parametrize("text", ["a", "<|start|>a", "a<|end|>", "<|start|>a<|end|>"])
+def test_rendered_text_has_one_start_token_and_one_end_token(text):
+    """unslothai/unsloth#2648"""
+    assert targets(encoder(), Example("a:1", text=text)) == "<|start|>a<|end|>"
+    encode = encoder()
+    ((tokens, _),) = encode([chat("<|start|>q", text.removeprefix("<|start|>"))])
+    assert encode.tokenizer.decode(tokens.ids) == "<|start|>q\na<|end|>"
+    as_written = Encoder(encode.tokenizer, ["doubled_markup"])
+    assert targets(as_written, Example("a:1", text=text)) == f"<|start|>{text}<|end|>"
+
+
+def test_without_max_seq_len_examples_stay_whole_and_raw_text_is_split():
+    examples = [chat("p" * 1100, "r"), chat("p", "r" * 1100, where="a:2"), Example("a:3", text="t" * 1500)]
+    whole = Corpus.in_memory("a", examples, encoder(), Limits(None, model=8192))
+    assert whole.lengths.tolist() == [1104, 1104, 1024, 479]
+    short = Corpus.in_memory("a", examples, encoder(), Limits(None, model=1000))
+    assert short.lengths.tolist() == [1104, 1104, 1000, 503]
+    with pytest.raises(RecipeError, match="a:1: .*1,104 tokens.*Set max_seq_len=1000 to truncate the 2 "):
+        short.require_within(1000)
 
 
 @pytest.mark.parametrize("length", [1, 6, 7, 8, 30])
 def test_long_raw_text_loses_no_token(length):
     text, encode = "abcdefghijklmnopqrstuvwxyz0123"[:length], encoder()
-    corpus = Corpus("a", [Example("a:1", text=text)], encode, 8)
+    corpus = Corpus.in_memory("a", [Example("a:1", text=text)], encode, Limits(8))
     learnt = np.concatenate([corpus[i].ids[corpus[i].is_target] for i in range(len(corpus))])
     assert encode.tokenizer.decode(learnt) == text + "<|end|>"
     assert corpus.lengths.max() <= 8
@@ -119,17 +141,11 @@ def test_long_raw_text_loses_no_token(length):
 @given(st.lists(st.integers(2, 50), min_size=1))
 def test_packing_keeps_every_sequence_and_leaves_at_most_one_row_half_empty(lengths):
     lengths = np.array(lengths)
-    rows = pack(np.arange(len(lengths)), lengths, 50)
+    members, bounds = pack(np.arange(len(lengths)), lengths, 50)
+    rows = np.split(members, bounds[1:-1])
     assert sorted(member for row in rows for member in row) == list(range(len(lengths)))
     assert max(lengths[row].sum() for row in rows) <= 50
     assert sum(lengths[row].sum() <= 25 for row in rows) <= 1
-
-
-def test_each_epoch_is_another_order_of_all_rows():
-    first, second = stream(20, 0, 0, 20), stream(20, 0, 20, 40)
-    assert sorted(first) == sorted(second) == list(range(20))
-    assert first != second and first != stream(20, 1, 0, 20)
-    assert stream(20, 0, 15, 25) == first[15:] + second[:5]
 
 
 @given(st.integers(1, 20), st.integers(1, 4), st.integers(1, 3))
@@ -155,7 +171,9 @@ def test_an_accelerator_gets_few_widths_and_none_past_the_models_last_position()
 def test_the_preview_is_short_and_cannot_command_a_terminal():
     example = chat("\x1b[2J" + "q" * 5000, "one", *["more", "again"] * 20, "last", "word")
     encode = encoder()
-    preview = Corpus("a", [Example("a:0"), example], encode, 10_000).preview(encode.tokenizer)
+    preview = Corpus.in_memory("a", [Example("a:0"), example], encode, Limits(10_000)).preview(
+        encode.tokenizer
+    )
     assert preview.startswith("a:1, with its targets between « and »:\n  <|start|>\\x1b[2Jqqq")
     assert "«one<|end|>»more\n  «again<|end|>»" in preview and preview.endswith("last\n  «word<|end|>»")
     assert len(preview) < 800

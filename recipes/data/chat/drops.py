@@ -1,7 +1,10 @@
 """What a chat template left out of a conversation: an error, or a note for the report."""
 
+from collections.abc import Collection
+
 from recipes.data.chat.tagging import Piece
 from recipes.data.chat.template import OTHER_TEMPLATE, Chat
+from recipes.data.config import Allowance, override
 from recipes.data.records.turns import is_target, reasoning_of
 from recipes.data.records.values import BadRecord, show
 
@@ -26,6 +29,19 @@ def check_drops(chat: Chat, pieces: list[Piece]) -> set[str]:
                 f"For one that keeps it, {OTHER_TEMPLATE}."
             )
     return notes
+
+
+def require_allowed(notes: set[str], allow: Collection[Allowance]) -> None:
+    """A reply that follows a system message or a list of tools is a wrong one to learn without them."""
+    for note, what, allowance in (
+        (SYSTEM, "the system message", "dropped_system"),
+        (TOOLS, "the list of tools", "dropped_tools"),
+    ):
+        if note in notes and allowance not in allow:
+            raise BadRecord(
+                f"the chat template drops {what}. For one that keeps it, {OTHER_TEMPLATE}. "
+                f"To train without it, give {override('dataset.allow', [*allow, allowance])}."
+            )
 
 
 def check_argument_names(chat: Chat, index: int, rendered: str) -> None:

@@ -4,13 +4,16 @@ A turn's target starts where the template's prompt for it ends, and runs through
 """
 
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from recipes.data.chat import drops
+from recipes.data.chat.rendered import OWN_MARKUP, Markup
 from recipes.data.chat.stop_tokens import Marks, find_header, find_stops
 from recipes.data.chat.tagging import Piece, Tagged, render_and_locate, take_tags
 from recipes.data.chat.template import Refused, Span, Template
+from recipes.data.config import Allowance
 from recipes.data.records.examples import Example
 from recipes.data.records.turns import is_target
 from recipes.data.records.values import BadRecord
@@ -45,17 +48,24 @@ class _Stretch(NamedTuple):
 class TargetFinder:
     """For the conversations that go through one template."""
 
-    def __init__(self, template: Template, marks: Marks, end_token: str) -> None:
-        self._template, self._marks = template, marks
-        self._header = marks.split(find_header(template, marks))
-        self._stops = find_stops(template, marks, end_token)
+    def __init__(self, template: Template, tokenizer: Any, allow: Collection[Allowance]) -> None:
+        self._template, self._marks, self._allow = template, Marks(tokenizer), allow
+        self._header = self._marks.split(find_header(template, self._marks))
+        self._stops = find_stops(template, self._marks, tokenizer.eos_token)
+        self._markup = Markup(
+            template, tokenizer.bos_token, {tokenizer.eos_token, self._stops.after_reply.strip()}
+        )
 
     def __call__(self, example: Example) -> Targets:
-        chat = self._template.chat(example)
+        plain = example if "doubled_markup" in self._allow else self._markup.strip(example)
+        chat = self._template.chat(plain)
         text, own_marks, tagged = render_and_locate(self._template, chat)
         notes = drops.check_drops(chat, tagged.pieces)
         if chat.tools and not self._template.shows_tools:
             notes.add(drops.TOOLS)
+        drops.require_allowed(notes, self._allow)
+        if plain.messages != example.messages:
+            notes.add(OWN_MARKUP)
 
         pieces = sorted((piece for piece in tagged.pieces if piece.found), key=lambda piece: piece.end)
         text = self._close_last_turn(text, tagged, pieces)

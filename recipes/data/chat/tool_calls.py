@@ -17,6 +17,7 @@ def standard_call(call: object) -> Json:
     function = dict(call["function"])
     given = function.pop("arguments") if "arguments" in function else function.pop("parameters", None)
     arguments = {} if is_blank(given) else from_json(given, "arguments")
+    arguments = from_json(arguments, "arguments")  # some exports encode them twice
     if not isinstance(arguments, Mapping):
         raise BadRecord(f'"arguments" is {show(arguments)}. It must be a JSON object.')
     return call | {"function": function | {"arguments": arguments}}

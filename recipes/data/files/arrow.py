@@ -1,8 +1,27 @@
 """Records from Arrow's tables, which Parquet files and hub datasets are read into."""
 
+import importlib
 import json
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
+
+from recipes.errors import explained
+
+ROWS_AT_A_TIME = 1024
+
+
+def import_extra(module: str, source: str) -> ModuleType:
+    way_out = 'Install the extra, with pip install ".[datasets]" in the checkout.'
+    with explained(f"{source}: reading it needs the datasets package", way_out, ImportError):
+        return importlib.import_module(module)
+
+
+def read_parquet(path: str) -> Iterator[dict[str, Any]]:
+    parquet = import_extra("pyarrow.parquet", path)
+    with explained(f"{path}:1: it is not a whole Parquet file", "Write it again.", OSError, ValueError):
+        for batch in parquet.ParquetFile(path).iter_batches(ROWS_AT_A_TIME):
+            yield from arrow_records(batch)
 
 
 def arrow_records(table: Any) -> Iterator[dict[str, Any]]:

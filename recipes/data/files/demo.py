@@ -1,14 +1,16 @@
 """The data that a recipe trains on when it is given none."""
 
 import ast
+import functools
 import sysconfig
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 
-def docstrings() -> Iterator[dict[str, str]]:
+@functools.cache
+def docstrings() -> list[dict[str, str]]:
     """Real text that every machine has: public functions, and the first paragraph of their docstrings."""
+    records = []
     for file in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(file.read_bytes())
@@ -22,4 +24,5 @@ def docstrings() -> Iterator[dict[str, str]]:
                     summary = " ".join((ast.get_docstring(node) or "").partition("\n\n")[0].split())
                     signature = f"{scope}.{node.name}({ast.unparse(node.args)})"
                     if summary and len(signature) + len(summary) <= 300:
-                        yield {"question": signature, "answer": summary}
+                        records.append({"question": signature, "answer": summary})
+    return records

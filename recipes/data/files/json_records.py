@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from recipes.data.files.decoding import MAX_RECORD, TextFile, too_long
@@ -11,7 +12,9 @@ from recipes.errors import RecipeError
 
 MAX_DOCUMENT = 2**31  # characters; an array may stand on one line
 
-_SPACE = re.compile(r"\s*")
+_TOO_DEEP = f"this nests over {MAX_NESTING} deep. Is it an example?"
+_NEXT_VALUE = re.compile(r"\s*(?=\S)")
+_NEXT_ITEM = re.compile(r"[\s,]*(?=[^\s,\]])")
 _WRAPPER = re.compile(r'\s*\{\s*"(?:data|examples|records|rows|train)"\s*:\s*(?=\[\s*\{)')
 
 
@@ -19,7 +22,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
     for key, value in pairs:
         if record.setdefault(key, value) != value:
-            raise ValueError(f'"{key}" is given twice, with different values')
+            raise ValueError(f'"{key}" is given twice, with different values. Remove one.')
     return record
 
 
@@ -38,81 +41,61 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_float=Spelt, strict
 
 def read_json(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Each record, with the line that it starts on."""
-    path, start = file.path, file.opening()
+    start = file.opening()
     if re.match(r"\[|\{[ \t]*[\r\n]", start) or _WRAPPER.match(start):
-        yield from _Document("".join(file.lines(MAX_DOCUMENT)), path).records()
+        yield from _read_document("".join(file.lines(MAX_DOCUMENT)), file.path)
         return
     for number, line in enumerate(file.lines(), 1):
         if line.strip():
-            yield number, parse_json(line, path, number)
+            with _located(file.path, number, number):
+                record = _checked(_DECODER.decode(line.strip()))
+            yield number, record
 
 
-def parse_json(text: str, path: str, line: int) -> Any:
-    """The one value that `text` holds."""
-    document = _Document(text.strip(), path, line)
-    _, value = document.value()
-    if document.peek():
-        raise document.error("more follows the JSON value. Put one example on each line.")
-    return value
-
-
-class _Document:
-    """A cursor over JSON text. It steps through the outer array itself, to know each record's line."""
-
-    def __init__(self, text: str, path: str, line: int = 1) -> None:
-        self.text, self.path, self.line, self.at = text, path, line, 0
-
-    def records(self) -> Iterator[tuple[int, Any]]:
-        if wrapper := _WRAPPER.match(self.text):
-            self._move(wrapper.end())
-            yield from self._array()
-            if not self._take("}"):
-                raise self.error("more follows the list of examples. Save that list alone.")
-        while self.peek():
-            yield from self._array() if self.peek() == "[" else [self.value()]
-
-    def _array(self) -> Iterator[tuple[int, Any]]:
-        self._take("[")
-        while not self._take("]"):
-            yield self.value()
-            if not self._take(",") and self.peek() != "]":
-                raise self.error("this is not valid JSON: expected a comma or ]. Is the file cut short?")
-
-    def value(self) -> tuple[int, Any]:
-        self.peek()
-        line, start = self.line, self.at
-        deep = self.error(f"this nests over {MAX_NESTING} deep. Is it an example?")
-        try:
-            value, end = _DECODER.raw_decode(self.text, start)
-        except json.JSONDecodeError as error:
-            self._move(error.pos)
-            cause = error.msg.removesuffix(" at")
-            there = self.text[error.pos : error.pos + 20].partition("\n")[0]
-            place = f"column {error.colno}, which has {there!r}" if there else "the end of the line"
-            raise self.error(f"this is not valid JSON: {cause} at {place}.") from None
-        except RecursionError:
-            raise deep from None
-        except ValueError as error:
-            raise self.error(f"{error}.") from None
+def _read_document(text: str, path: str) -> Iterator[tuple[int, Any]]:
+    """An array of records, bare or under one key, or records of several lines that follow each other."""
+    gap, end = _NEXT_VALUE, 0
+    if text.lstrip().startswith("[") or _WRAPPER.match(text):
+        # json tells no positions. So it checks the whole, keeping only each object's size, and then reads each item.
+        with _located(path, 1, 1):
+            outermost = json.loads(text, strict=False, object_pairs_hook=len)
+        if isinstance(outermost, int) and outermost > 1:
+            raise RecipeError(f"{path}:1: more follows the list of examples. Save that list alone.")
+        gap, end = _NEXT_ITEM, text.index("[") + 1
+    line, start = 1, 0
+    while found := gap.match(text, end):
+        line += text.count("\n", start, found.end())
+        start = found.end()
+        with _located(path, 1, line):
+            record, end = _DECODER.raw_decode(text, start)
+            _checked(record)
         if end - start > MAX_RECORD:
-            raise too_long(f"{self.path}:{line}")
-        if depth(value) > MAX_NESTING:
-            raise deep
-        self._move(end)
-        return line, value
+            raise too_long(f"{path}:{line}")
+        yield line, record
 
-    def peek(self) -> str:
-        self._move(_SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
-        return self.text[self.at : self.at + 1]
 
-    def error(self, cause: str) -> RecipeError:
-        return RecipeError(f"{self.path}:{self.line}: {cause}")
+def _checked(record: Any) -> Any:
+    if depth(record) > MAX_NESTING:
+        raise ValueError(_TOO_DEEP)
+    return record
 
-    def _take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self.at += found
-        return found
 
-    def _move(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
+@contextmanager
+def _located(path: str, first_line: int, record_line: int) -> Iterator[None]:
+    """Give json's errors their place. The text that it decodes starts on `first_line`."""
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        there = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        if error.msg == "Extra data":
+            cause = "more follows the JSON value. Put one example on each line, or all in one array."
+        elif there:
+            place = f"column {error.colno}, which has {there!r}"
+            cause = f"this is not valid JSON: {error.msg.removesuffix(' at')} at {place}."
+        else:
+            cause = f"this is not valid JSON: {error.msg} at the end of the line. Is it cut short?"
+        raise RecipeError(f"{path}:{first_line + error.lineno - 1}: {cause}") from None
+    except RecursionError:
+        raise RecipeError(f"{path}:{record_line}: {_TOO_DEEP}") from None
+    except ValueError as error:
+        raise RecipeError(f"{path}:{record_line}: {error}") from None

@@ -3,7 +3,6 @@
 import csv
 import itertools
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -49,8 +48,10 @@ def find_header(file: TextFile, columns: Columns) -> Header:
     return next((header for header in found if sum(map(bool, header.names)) > 1), found[0])
 
 
-def read_table(file: TextFile, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
+def read_table(file: TextFile, header: Header, quoted: bool | None) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row under the header, with the line that it starts on."""
+    if quoted is not None:
+        return _rows(file, replace(header, quoted=quoted))
     # Spreadsheets quote tab-separated cells, but scripts mostly do not, and then a quote is only text.
     unquoted = replace(header, quoted=False)
     if header.delimiter == "\t" and fits(file, unquoted):
@@ -79,15 +80,11 @@ def _require_columns(names: list[str], columns: Columns) -> None:
 def _check_quotes_join_no_rows(file: TextFile, header: Header) -> None:
     """In a table whose every line is a whole row, a cell of several lines may be two stray quotes."""
     line = next((line for line, row in _rows(file, header) if "\n" in "".join(row.values())), None)
-    if line is None:
-        return
-    message = (
-        f"{file.path}:{line}: a quote here joins the next lines into one cell, though each could be a row. "
-        "Save the table as CSV or JSON Lines, where quotes are never in doubt."
-    )
-    if len(header.names) > 1:
-        raise RecipeError(message)
-    warnings.warn(message, stacklevel=1)  # with one column, any line could be a row
+    if line is not None:
+        raise RecipeError(
+            f"{file.path}:{line}: a quote here joins the next lines into one cell, though each could be a row. "
+            "Give dataset.quoted=true if it is one cell, or dataset.quoted=false if quotes are only text."
+        )
 
 
 def _split(number: int, line: str, delimiters: str) -> Header:
@@ -106,8 +103,8 @@ def _rows(file: TextFile, header: Header) -> Iterator[tuple[int, dict[str, str]]
         quoting=csv.QUOTE_MINIMAL if header.quoted else csv.QUOTE_NONE,
         strict=True,
     )
-    named = [index for index, name in enumerate(header.names) if name]
-    width = named[-1] + 1
+    width = max(index for index, name in enumerate(header.names) if name) + 1
+    names = [name or f"column {index + 1}" for index, name in enumerate(header.names[:width])]
     while True:
         line = header.line + reader.line_num + 1
         try:
@@ -127,4 +124,12 @@ def _rows(file: TextFile, header: Header) -> Iterator[tuple[int, dict[str, str]]
                 f"{path}:{line}: this row has {len(cells)} cells, but the header on line {header.line} has "
                 f"{width}. Put quotes around a cell that holds {header.delimiter!r} or a line break."
             )
-        yield line, {header.names[index]: cells[index] for index in named}
+        yield line, _record(names, cells)
+
+
+def _record(names: list[str], cells: list[str]) -> dict[str, str]:
+    """A column whose name is taken gets its number too, so that it hides no other."""
+    record: dict[str, str] = {}
+    for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
+        record[f"{name} {number}" if name in record else name] = cell
+    return record

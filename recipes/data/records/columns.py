@@ -1,12 +1,12 @@
 """Which of a record's columns is the prompt, the completion, the conversation, and so on."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from precisionwrap.tools import some
-from recipes.data.config import Columns
+from recipes.data.config import Columns, override
 from recipes.data.records.values import BadRecord, is_blank, plain_name, show
 
 # Each part that a column can play, and the names that it goes by.
@@ -21,6 +21,11 @@ _USUAL_NAMES = {
     "tools": ("tools",),
     "chat_template_kwargs": ("chattemplatekwargs",),
 }
+_LAST_RESORTS = {
+    "prompt": ("query", "problem"),
+    "tools": ("functions",),
+}  # ms-swift's, and OpenAI's older name
+MAIN_PARTS = ("messages", "prompt", "completion", "text")
 # The parts that each form of record has.
 _FORMS = {
     "messages": ("messages", "system", "tools", "chat_template_kwargs"),
@@ -29,11 +34,12 @@ _FORMS = {
 }
 _OVERRIDE = "Name yours, as in dataset.columns.prompt=NAME dataset.columns.completion=NAME."
 
-Candidates = dict[str, list[str]]  # for each part, the columns that could play it
+Parts = dict[str, list[str]]  # for each part, the columns that play it
+Named = dict[str, tuple[str, ...]]  # and those that the user gave for it
 
 
-def columns_of(record: Mapping[str, Any], columns: Columns) -> dict[str, str]:
-    """The column that plays each part in this record.
+def columns_of(record: Mapping[str, Any], columns: Columns) -> Parts:
+    """The columns that play each part in this record.
 
     Where data of several forms share a table, each row leaves the other forms' columns empty.
     """
@@ -41,7 +47,7 @@ def columns_of(record: Mapping[str, Any], columns: Columns) -> dict[str, str]:
     first_choice = found = find_columns(names, columns)
     with suppress(BadRecord):  # no other form is left, so the record is simply empty
         while True:
-            main = [found[part] for part in ("messages", "prompt", "completion", "text") if part in found]
+            main = [name for part in MAIN_PARTS for name in found.get(part, ())]
             if not all(is_blank(record[name]) for name in main):
                 return found
             names = tuple(name for name in names if name not in main)
@@ -50,30 +56,48 @@ def columns_of(record: Mapping[str, Any], columns: Columns) -> dict[str, str]:
 
 
 @functools.lru_cache(maxsize=256)
-def find_columns(names: tuple[str, ...], columns: Columns) -> dict[str, str]:
-    """The column that plays each part, by the names alone."""
-    named = {part: name for part, name in columns if name is not None}
+def find_columns(names: tuple[str, ...], columns: Columns) -> Parts:
+    """The columns that play each part, by the names alone."""
+    names, named = tuple(name for name in names if not is_ignored(name, columns)), columns.named
     candidates = _candidates(names, named)
     form = _form(candidates, named)
-    if fault := _lack(names, named, candidates, form) or _rivalry(candidates, form):
+    if fault := _lack(names, named, candidates, form) or _rivalry(named, candidates, form):
         raise BadRecord(fault, known=sum(map(len, candidates.values())))
-    return {part: candidates[part][0] for part in _FORMS[form] if candidates[part]}
+    return {part: candidates[part] for part in _FORMS[form] if candidates[part]}
 
 
-def _candidates(names: tuple[str, ...], named: dict[str, str]) -> Candidates:
-    taken = {plain_name(name) for name in named.values()}
-    candidates = {}
-    for part, usual in _USUAL_NAMES.items():
-        wanted = {plain_name(named[part])} if part in named else set(usual) - taken
-        candidates[part] = [name for name in names if plain_name(name) in wanted]
+def is_ignored(name: str, columns: Columns) -> bool:
+    return any(plain_name(name) == plain_name(ignored) for ignored in columns.ignore)
+
+
+def usual_part(name: str) -> str | None:
+    """The part that a column of this name plays in its own form of record."""
+    for names_by_part in (_USUAL_NAMES, _LAST_RESORTS):
+        for part, usual in names_by_part.items():
+            if plain_name(name) in usual:
+                return part
+    return None
+
+
+def _candidates(names: tuple[str, ...], named: Named) -> Parts:
+    taken = {plain_name(name) for given in named.values() for name in given}
+    free = [name for name in names if plain_name(name) not in taken]
+    candidates = {part: _matching(free, usual) for part, usual in _USUAL_NAMES.items()}
+    candidates |= {part: _matching(names, given) for part, given in named.items()}
     if not candidates["prompt"] and "prompt" not in named:  # a pair of input and output
         candidates["prompt"], candidates["input"] = candidates["input"], []
-    if not candidates["tools"]:  # OpenAI's older name
-        candidates["tools"] = [name for name in names if name == "functions"]
+    for part, usual in _LAST_RESORTS.items():
+        if not candidates[part] and part not in named:
+            candidates[part] = _matching(free, usual)
     return candidates
 
 
-def _form(candidates: Candidates, named: dict[str, str]) -> str:
+def _matching(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    """In the order of `wanted`."""
+    return [name for each in wanted for name in names if plain_name(name) == plain_name(each)]
+
+
+def _form(candidates: Parts, named: Named) -> str:
     if named:
         return next((form for form in ("messages", "text") if form in named), "prompt")
     if candidates["messages"]:
@@ -84,12 +108,13 @@ def _form(candidates: Candidates, named: dict[str, str]) -> str:
     return "prompt"
 
 
-def _lack(names: tuple[str, ...], named: dict[str, str], candidates: Candidates, form: str) -> str | None:
+def _lack(names: tuple[str, ...], named: Named, candidates: Parts, form: str) -> str | None:
     """The message for a column that is needed and is not there."""
     listed = some((show(name) for name in names if name), 12) or "none"
-    for part, name in named.items():
-        if not candidates[part]:
-            return f"dataset.columns.{part} is {name!r}, but the columns are {listed}."
+    for part, given in named.items():
+        for name in given:
+            if not _matching(names, [name]):
+                return f"dataset.columns.{part} is {name!r}, but the columns are {listed}."
     lacking = [part for part in ("prompt", "completion") if not candidates[part]]
     if form != "prompt" or not lacking:
         return None
@@ -98,12 +123,17 @@ def _lack(names: tuple[str, ...], named: dict[str, str], candidates: Candidates,
     return f"the columns are {listed}, and not messages, text, or a prompt and a completion. {_OVERRIDE}"
 
 
-def _rivalry(candidates: Candidates, form: str) -> str | None:
+def _rivalry(named: Named, candidates: Parts, form: str) -> str | None:
     """The message for a part that two columns could play."""
     for part in _FORMS[form]:
         rivals = candidates[part]
-        if len(rivals) > 1:
-            can_choose = part in Columns.model_fields and len(set(map(plain_name, rivals))) > 1
-            way_out = f"Choose with dataset.columns.{part}=NAME" if can_choose else "Rename one"
-            return f"{' and '.join(map(show, rivals))} could each be the {part}. {way_out}."
+        if len(set(map(plain_name, rivals))) < len(rivals):
+            way_out = "Rename one"
+        elif len(rivals) > 1 and part not in named:
+            way_out = "Leave one out with dataset.columns.ignore=[NAME]"
+            if part in ("prompt", "completion"):
+                way_out += f", or join them with {override(f'dataset.columns.{part}', rivals)}"
+        else:
+            continue
+        return f"{' and '.join(map(show, rivals))} could each be the {part}. {way_out}."
     return None

@@ -1,14 +1,18 @@
 """Every form of record, as one of two things: a conversation, or raw text."""
 
 import json
+import string
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from recipes.data.config import Columns
-from recipes.data.records.columns import columns_of
-from recipes.data.records.turns import Message, is_target, read_turns
+from recipes.data.config import DatasetConfig
+from recipes.data.records.columns import MAIN_PARTS, Parts, columns_of, is_ignored
+from recipes.data.records.turns import Message, is_passed_over, is_target, read_turns
+from recipes.data.records.unused import check_unused, ignoring
 from recipes.data.records.values import BadRecord, as_list, as_text, from_json, is_blank, plain_name, show
+
+PASSED_OVER = "with a reply that is marked as context, and is not learnt"
 
 _PREFERENCES = ({"chosen", "rejected"}, {"preferredoutput", "nonpreferredoutput"})
 
@@ -20,6 +24,9 @@ class Example:
     Attributes:
         where: `FILE:LINE`.
         variables: More for the chat template to read, such as `enable_thinking`.
+        parts: The record's columns that it was made from.
+        unused: Those that are filled, and say nothing about what to learn.
+        notes: What the run's report should count it under.
     """
 
     where: str
@@ -27,6 +34,9 @@ class Example:
     tools: list[Any] | None = None
     text: str = ""
     variables: dict[str, Any] = field(default_factory=dict)
+    parts: Parts = field(default_factory=dict)
+    unused: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def is_empty(self) -> bool:
@@ -45,43 +55,55 @@ class _Cells:
     """A record's values, by the part that each plays. A part that it lacks reads as empty."""
 
     record: Mapping[str, Any]
-    names: dict[str, str]
+    parts: Parts
+    config: DatasetConfig
+
+    def name(self, part: str) -> str:
+        return self.parts[part][0]
 
     def value(self, part: str) -> Any:
-        return self.record[self.names[part]] if part in self.names else None
+        return self.record[self.name(part)] if part in self.parts else None
 
-    def text(self, part: str) -> str:
-        return as_text(self.value(part), self.names.get(part, part))
+    def text(self, *parts: str) -> str:
+        """All the columns of these parts, with a blank line between them."""
+        names = [name for part in parts for name in self.parts.get(part, ())]
+        texts = [_column_text(self.record[name], name, is_joined=len(names) > 1) for name in names]
+        return "\n\n".join(text for text in texts if text.strip()) if len(texts) > 1 else "".join(texts)
 
     def turns(self, part: str) -> list[Message]:
-        return read_turns(self.value(part), self.names[part])
+        return read_turns(self.value(part), self.name(part), "unread_marks" not in self.config.allow)
 
     def holds_turns(self, part: str) -> bool:
         value = self.value(part)
-        return isinstance(value, list) and not any(_lacks_role(item) for item in value)
+        is_alone = len(self.parts.get(part, ())) == 1
+        return is_alone and isinstance(value, list) and not any(_lacks_role(item) for item in value)
 
 
-def to_example(record: object, columns: Columns, where: str) -> Example:
+def to_example(record: object, config: DatasetConfig, where: str) -> Example:
+    """All that the record says about what to learn is in the example, or else the record is refused."""
     if not isinstance(record, Mapping):
         raise BadRecord(f'{show(record)} is not an example. Write {{"prompt": ..., "completion": ...}}.')
+    record = {name: value for name, value in record.items() if not is_ignored(name, config.columns)}
     try:
-        cells = _Cells(record, columns_of(record, columns))
+        cells = _Cells(record, columns_of(record, config.columns), config)
     except BadRecord:
         refuse_preferences(record)
         raise
-    if "text" in cells.names:
-        text = cells.text("text")
-        return Example(where, text=text if text.strip() else "")
+    if "text" in cells.parts:
+        text, unused = cells.text("text"), _check_unused(cells, None)
+        return Example(where, text=text if text.strip() else "", parts=cells.parts, unused=unused)
 
-    _refuse_bad_reply(record)
     turns = _conversation(cells)
     if not turns or not is_target(turns[-1]):
         refuse_preferences(record)  # then the reply is in other columns
+    notes = (PASSED_OVER,) if any(map(is_passed_over, turns)) else ()
+    empty = Example(where, parts=cells.parts, unused=_check_unused(cells, turns), notes=notes)
     while turns and not is_target(turns[-1]):
         turns.pop()
     if any(turn["role"] == "user" and not turn["content"].strip() for turn in turns):
-        return Example(where)
-    return Example(where, turns, as_list(cells.value("tools"), "tools") or None, variables=_variables(cells))
+        return empty
+    tools = as_list(cells.value("tools"), "tools") or None
+    return replace(empty, messages=turns, tools=tools, variables=_variables(cells))
 
 
 def refuse_preferences(record: Mapping[str, Any]) -> None:
@@ -96,29 +118,43 @@ def refuse_preferences(record: Mapping[str, Any]) -> None:
         raise BadRecord("this grades each step of a reply, for a reward model. Train on it with trl.")
 
 
-def _refuse_bad_reply(record: Mapping[str, Any]) -> None:
-    for name, value in record.items():
-        if plain_name(name) in ("label", "ktotag") and plain_name(value) == "false":
-            raise BadRecord(
-                f'"{name}" is false, which marks a reply to avoid, and here it would be learnt. '
-                "Train on such data with trl's KTOTrainer, or remove these rows (or the column, if it means "
-                "something else)."
-            )
+def _check_unused(cells: _Cells, turns: list[Message] | None) -> tuple[str, ...]:
+    parts = set(cells.parts)
+    if cells.holds_turns("prompt"):
+        parts -= {"input", "history"}
+    outranked = set(MAIN_PARTS) - parts
+    if "messages" in parts:
+        # Half of a conversation outranks nothing: the other column may be its other half.
+        roles = [turn["role"] for turn in turns or ()]
+        if "user" not in roles:
+            outranked.remove("prompt")
+        if roles[-1:] != ["assistant"]:
+            outranked.remove("completion")
+    used = [name for part in parts for name in cells.parts[part]]
+    return check_unused(cells.record, used, turns, outranked, cells.config.columns)
 
 
 def _conversation(cells: _Cells) -> list[Message]:
-    turns = cells.turns("messages") if "messages" in cells.names else _prompt(cells) + _completion(cells)
+    turns = cells.turns("messages") if "messages" in cells.parts else _prompt(cells) + _completion(cells)
     system = cells.text("system")
-    if system.strip() and not (turns and turns[0]["role"] == "system"):
-        turns.insert(0, {"role": "system", "content": system})
+    if not system.strip():
+        return turns
+    if not turns or turns[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *turns]
+    if system.strip() not in turns[0]["content"] and "dropped_system" not in cells.config.allow:
+        name = cells.name("system")
+        raise BadRecord(
+            f"{show(name)} differs from the conversation's own system message, and would be left out. Keep one of "
+            f"them, or give {ignoring([name], cells.config.columns)}, or dataset.allow=[dropped_system] to leave it "
+            "out only where there are two."
+        )
     return turns
 
 
 def _prompt(cells: _Cells) -> list[Message]:
     if cells.holds_turns("prompt"):
         return cells.turns("prompt")
-    parts = [text for text in (cells.text("prompt"), cells.text("input")) if text.strip()]
-    return [*_history(cells), {"role": "user", "content": "\n\n".join(parts)}]
+    return [*_history(cells), {"role": "user", "content": cells.text("prompt", "input")}]
 
 
 def _completion(cells: _Cells) -> list[Message]:
@@ -144,6 +180,19 @@ def _variables(cells: _Cells) -> dict[str, Any]:
     if not isinstance(variables, Mapping):
         raise BadRecord(f'"chat_template_kwargs" is {show(variables)}. It must be a JSON object.')
     return dict(variables)
+
+
+def _column_text(value: object, name: str, is_joined: bool) -> str:
+    """Among joined columns, a list has one item a line. Choices get the letters that answers call them by."""
+    is_choices = is_joined and plain_name(name) in ("choices", "options")
+    if is_choices and isinstance(value, str) and value.startswith('["'):  # a table's cell
+        value = from_json(value, name)
+    if not is_joined or not isinstance(value, list) or any(isinstance(item, Mapping) for item in value):
+        return as_text(value, name)
+    items = [as_text(item, name) for item in value]
+    if is_choices and len(items) <= len(string.ascii_uppercase):
+        items = [f"{letter}. {item}" for letter, item in zip(string.ascii_uppercase, items, strict=False)]
+    return "\n".join(items)
 
 
 def _lacks_role(item: object) -> bool:

@@ -1,10 +1,11 @@
-"""The turns of a conversation, as OpenAI, ShareGPT, LLaMA-Factory and trl write them."""
+"""The turns of a conversation, as OpenAI, ShareGPT, LLaMA-Factory, ms-swift and trl write them."""
 
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from recipes.data.records.marks import is_marked_to_learn, partly_marked
 from recipes.data.records.values import (
     BadRecord,
     as_list,
@@ -25,8 +26,8 @@ _ROLES = {
     "developer": ("developer",),
     "user": ("user", "human"),
     "assistant": ("assistant", "gpt", "chatgpt", "bot", "model"),
-    "tool": ("tool", "observation", "function", "ipython"),
-    "function_call": ("functioncall",),
+    "tool": ("tool", "observation", "function", "ipython", "toolresponse"),
+    "function_call": ("functioncall", "toolcall"),
 }
 _IN_PLACE_OF_CONTENT = {"toolcalls", "functioncall", "refusal", *map(plain_name, REASONING_KEYS)}
 _ONLY_LABELS = {"role", "from", "name", "toolcallid", "weight"}  # of a turn that says nothing
@@ -34,10 +35,14 @@ _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
 
 def is_target(turn: Message) -> bool:
-    """Whether the loss covers this turn. Chat exports mark one to pass over with a weight of 0."""
+    """Whether the loss covers this turn."""
     spoke = turn["content"].strip() or turn.get("tool_calls") or reasoning_of(turn).strip()
-    passed_over = 0 in (turn.get("weight"), turn.get("loss_weight"))
-    return turn["role"] == "assistant" and bool(spoke) and not passed_over
+    return turn["role"] == "assistant" and bool(spoke) and not is_passed_over(turn)
+
+
+def is_passed_over(turn: Message) -> bool:
+    """Whether this is a reply that is marked as context. `read_turns` gives every such mark this form."""
+    return turn["role"] == "assistant" and 0 in (turn.get("weight"), turn.get("loss_weight"))
 
 
 def reasoning_of(turn: Message) -> str:
@@ -45,9 +50,43 @@ def reasoning_of(turn: Message) -> str:
     return next((turn[key] for key in REASONING_KEYS if isinstance(turn.get(key), str) and turn[key]), "")
 
 
-def read_turns(value: object, name: str) -> list[Message]:
+def read_turns(value: object, name: str, read_marks: bool = True) -> list[Message]:
     """Each turn with a standard role and with text as its content. `name` is the column's, for messages."""
-    return [_turn(item, name) for item in as_list(value, name)]
+    turns: list[Message] = []
+    for item in as_list(value, name):
+        turn = _turn(item, name)
+        is_reply = turn["role"] == "assistant"
+        if read_marks and not is_marked_to_learn(item, is_reply) and is_target(turn):
+            turn["weight"] = 0
+        if (
+            is_reply
+            and turns
+            and turns[-1]["role"] == "assistant"
+            and _continues(turns[-1], item, read_marks)
+        ):
+            _join(turns[-1], turn)
+        else:
+            turns.append(turn)
+    return turns
+
+
+def _continues(reply: Message, item: Mapping[str, Any], read_marks: bool) -> bool:
+    """ms-swift writes one reply as several turns: one for each call, and one for each stretch with a mark."""
+    is_stretch = any(turn.get(key) is not None for turn in (reply, item) for key in ("loss", "loss_scale"))
+    return item.get("role") == "tool_call" or (is_stretch and read_marks)
+
+
+def _join(reply: Message, more: Message) -> None:
+    follows_a_call = (
+        "tool_calls" in reply and "tool_calls" in more
+    )  # then the first call's mark holds for both
+    if is_passed_over(reply) != is_passed_over(more) and not (follows_a_call and is_passed_over(reply)):
+        raise partly_marked()
+    reply["content"] += more["content"]
+    if reasoning_of(more):
+        reply["reasoning_content"] = reasoning_of(reply) + reasoning_of(more)
+    if "tool_calls" in more:
+        reply["tool_calls"] = [*reply.get("tool_calls", ()), *more["tool_calls"]]
 
 
 def _turn(item: object, name: str) -> Message:

@@ -21,7 +21,7 @@ class BadRecord(ValueError):
 
 def plain_name(name: object) -> str:
     """A name without its case, spaces, underscores and hyphens."""
-    return re.sub(r"[\s_-]", "", str(name)).casefold()
+    return "".join(str(name).split()).replace("_", "").replace("-", "").casefold()
 
 
 def show(value: object) -> str:
@@ -62,7 +62,7 @@ def is_part(value: object) -> bool:
 
 def part_value(part: Mapping[str, Any], name: str) -> Any:
     """What a part holds. OpenAI and transformers name the key after the type, and LLaMA-Factory does not."""
-    for key in (part["type"], "text", "value"):
+    for key in (part["type"], "text", "value", "content"):
         if key in part:
             return part[key]
     raise BadRecord(f'"{name}" holds {show(part)}. Write {{"type": "text", "text": ...}}.')
