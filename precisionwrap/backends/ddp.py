@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from precisionwrap.backends.single import Single
-from precisionwrap.internals import versions
-from precisionwrap.plan.plan import Unit
+from precisionwrap.internals import torch_private, versions
+from precisionwrap.plan.plan import TensorPlan, Unit
 from precisionwrap.ranks.startup import ensure_group
 from precisionwrap.reduce.interface import Reducer
 from precisionwrap.shards.shard import Shard
@@ -21,8 +21,10 @@ class Ddp(Single):
 
     def finish(self, shards: list[Shard]) -> None:
         super().finish(shards)
-        self._trainable = [] if self.reducer.diverts else [shard.param for shard in self._outside_units]
-        self._used: set[int] = set()  # the ids of the parameters that this backward has reached
+        self._trainable = (
+            {} if self.reducer.diverts else {shard.plan: shard.param for shard in self._outside_units}
+        )
+        self._written: set[TensorPlan] = set()  # by this backward, which is how DDP learns of a gradient
         if not self._trainable:
             return
         ensure_group(self.ranks.all)
@@ -35,15 +37,12 @@ class Ddp(Single):
         versions.stop_buffer_sync(ddp)
         ddp.require_backward_grad_sync = False
         self._buckets = ddp.reducer  # torch's own object that fills the buckets and sends them
-        if any(param.dtype != self.reducer.dtype for param in self._trainable):
+        if any(param.dtype != self.reducer.dtype for param in self._trainable.values()):
             ddp.register_comm_hook(self.reducer, _reduce_bucket)
-        used = self._used
-        for param in self._trainable:
-            param.register_post_accumulate_grad_hook(lambda p: used.add(id(p)))
 
     def begin_backward(self, sync: bool) -> None:
         super().begin_backward(sync)
-        self._used.clear()
+        self._written.clear()
         if sync and self._trainable:
             self._buckets._rebuild_buckets()
             self._buckets.prepare_for_backward([])
@@ -51,11 +50,17 @@ class Ddp(Single):
     def reduce(self) -> None:
         # DDP waits for every parameter, so send zeros for those that this rank did not use. Unlike
         # `find_unused_parameters`, this walks no graph, adds no collective and suits reentrant checkpointing.
-        if unused := [param for param in self._trainable if id(param) not in self._used]:
+        if unused := [param for tensor, param in self._trainable.items() if tensor not in self._written]:
             torch.autograd.backward(unused, [torch.zeros_like(param) for param in unused])
 
     def final_gradients(self, unit: Unit, shards: list[Shard]) -> list[Shard]:
         return []  # they lie in DDP's buckets, which are complete only at the end, and are never freed
+
+    def _gradient_reaches(self, tensor: TensorPlan) -> None:
+        super()._gradient_reaches(tensor)
+        # `torch.autograd.grad` reaches a parameter too, but writes nothing.
+        if tensor in self._trainable and torch_private.backward_reaches((self._trainable[tensor],)):
+            self._written.add(tensor)
 
     def abandon_backward(self) -> None:
         super().abandon_backward()

@@ -57,7 +57,7 @@ class Edits:
     def lend(self, copy: Tensor, shard: Shard) -> None:
         """Make a new cast copy lead to its weight."""
         copy.__class__ = CastCopy
-        copy.__dict__ = {"edits": self, "shard": shard}
+        copy.__dict__ = {"edits": self, "shard": shard, "inspected_version": torch_private.version(copy)}
 
     def inspect_cast(self, copy: "CastCopy") -> None:
         version, shard = torch_private.version(copy), copy.shard
@@ -116,7 +116,7 @@ class CastCopy(Tensor):
 
     edits: Edits
     shard: Shard
-    inspected_version: int | None = 0  # `None` once its `.data` has been assigned
+    inspected_version: int | None  # `None` once its `.data` has been assigned
 
     @property
     def data(self) -> Tensor:

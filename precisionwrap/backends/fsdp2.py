@@ -164,6 +164,8 @@ class Fsdp2(ShardedBackend):
         super()._after_gather(unit)
         if unit in self._never_gathered:
             self._never_gathered.remove(unit)
+            for param in self._params_of(unit):
+                param.__class__ = _Param
             for tensor in unit.sharded:
                 gathered = self._gathered[tensor] = tensor.get()
                 if gathered.requires_grad:
@@ -213,7 +215,7 @@ class Fsdp2(ShardedBackend):
             versions.reduce_unused_params(wrapper)
         self.wrappers[unit] = wrapper
         for param in self._params_of(unit):
-            param.__class__ = _Param
+            param.__class__ = _ParamBeforeFirstGather
 
     def _groups_of(self, unit: Unit) -> list[Any]:
         return versions.param_groups(self.wrappers[unit])
@@ -266,7 +268,11 @@ class _ToLocal(torch.autograd.Function):
 
 
 class _Param(versions.GradientInComputeDtype, FSDPParam):
-    # What these two make at the first gather is used for the whole run, so it must not be an inference tensor.
+    pass
+
+
+class _ParamBeforeFirstGather(_Param):
+    """What these two methods make at the first gather is used for the whole run, so it must be no inference tensor."""
 
     def init_all_gather_outputs(self, *args: Any, **kwargs: Any) -> None:
         with outside_inference_mode():

@@ -128,7 +128,10 @@ def running_losses() -> list[Tensor]:
 
 def version(tensor: Tensor) -> int:
     """How often the tensor has been changed in place. Changes through `.data` are not counted."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor has no count
+        return 0
 
 
 def after_backward(callback: Callable[[], None]) -> None:
