@@ -1,5 +1,6 @@
 """`wrap_model`: the order of operations, the same for one process as for many."""
 
+import dataclasses
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
@@ -68,28 +69,32 @@ def wrap(
     weights: Weights = None,
     methods: Iterable[str] = (),
     reference_of: Runtime | None = None,
-    framework_clips: bool = False,
+    in_framework: bool = False,
 ) -> WrappedModel:
     """`wrap_model`, with what the integrations add.
 
     Args:
         reference_of: A trained model, whose rounding this frozen one follows.
-        framework_clips: Under `clip.max_norm: auto`, leave clipping to the framework's own setting.
+        in_framework: Under `clip.max_norm: auto`, leave clipping to the framework's own setting. The framework
+            may also run code of its own in the model's forward.
     """
     world = connect(mesh)
 
     # Whatever can be refused is refused first: on every rank, and with the model untouched.
     with world.together():
         policy, config = load_policy(policy), read_backend(backend, world.size)
+        if reference_of is not None:
+            policy = dataclasses.replace(policy, may_train=())
         _refuse_wrapped(model)
         methods = check_methods(model, methods)
+        runs_only_own_code = not in_framework and not methods
         _require_float8_hardware(policy, world.device)
         if policy.reproducible:
             _require_reproducible(policy, config, mesh, world.device)
         linears, notes = float8.choose_linears(model, policy) if policy.float8 else (set(), [])
         stored = {} if weights is None or callable(weights) else find_stored(weights, model)
         in_files = {name: entry.dtype for name, entry in stored.items()}
-        plan = make_plan(model, policy, config, in_files)
+        plan = make_plan(model, policy, config, in_files, runs_only_own_code)
     _require_agreement(world, policy, config, plan, weights)
     config = choose_backend(config, model, policy, world, mesh)
     loader = Loader(plan, policy, world, stored, weights)
@@ -97,7 +102,7 @@ def wrap(
 
     if policy.float8:  # this replaces modules, so the plan is made again
         torchao.convert_to_float8(model, linears, emulate=policy.float8.emulate)
-        plan = make_plan(model, policy, config, in_files)
+        plan = make_plan(model, policy, config, in_files, runs_only_own_code)
         plan.notes += notes
     if reference_of is not None:
         start_like(plan, reference_of.plan)
@@ -105,6 +110,8 @@ def wrap(
         plan.notes.append(f"backend: auto chose {config.name}, since {config.reason}")
     for tensor in plan.params:
         registry.note_unwrapped(tensor.get(), tensor.name)
+        if tensor.starts_frozen:  # hooks and torch's wrappers are set up for it as for any trainable weight
+            tensor.get().requires_grad_(True)
     install_casts(plan, policy, world.device)
 
     # One unit is whole at a time, and files are read after sharding, when each rank knows its ranges.
@@ -117,10 +124,13 @@ def wrap(
         loader.fill(placed)
         shards.update({shard.plan: shard for shard in placed})
     wrapper.finish([shards[tensor] for tensor in plan.params])
+    for tensor in plan.params:
+        if tensor.starts_frozen:
+            shards[tensor].param.requires_grad_(False)
 
     # No way round: the user's own object enters the policy too, and what would ignore the policy is refused.
     runtime = Runtime(model, policy, plan, wrapper)
-    runtime.gradients.loop_clips = framework_clips
+    runtime.gradients.loop_clips = in_framework
     registry.register(runtime)
     install_entries(runtime, methods)
     moves.guard(runtime)

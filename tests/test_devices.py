@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from precisionwrap.errors import PolicyError
-from precisionwrap.ranks import devices
+from precisionwrap.ranks import devices, startup
 
 TWO, ONE = ("a", "b"), ("a",)
 
@@ -40,8 +40,8 @@ def take_device(seats, backend):
         with ExitStack() as stack:
             for name, stand_in in stand_ins.items():
                 stack.enter_context(mock.patch(name, stand_in))
-            device = group.connect().device
-            assert device == group.connect().device == torch.device("cuda", mine.current)
+            device = startup.connect().device
+            assert device == startup.connect().device == torch.device("cuda", mine.current)
             return mine.sees[device.index]
     except PolicyError as error:
         return str(error)

@@ -71,9 +71,6 @@ def test_misuse_is_refused(backend):
     ]:
         with pytest.raises(pw.PolicyError, match=message):
             misuse()
-    next(model.parameters()).requires_grad_(False)
-    with pytest.raises(pw.PolicyError, match="requires_grad has changed.*first.weight"):
-        SMALL.loss(model, 0)
 
 
 @on_ranks(*DISTRIBUTED)

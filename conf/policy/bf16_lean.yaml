@@ -18,3 +18,4 @@ seed: 0
 float8: null
 update_in_backward: true
 reproducible: false
+may_train: []

@@ -18,3 +18,4 @@ seed: 0
 float8: {emulate: false}
 update_in_backward: false
 reproducible: false
+may_train: []

@@ -120,6 +120,9 @@ class Backend(ABC):
                 "there loads on any backend."
             )
 
+    def follow_unfreezing(self) -> None:
+        """`requires_grad` has changed on some trainable parameters, alike on all ranks. A forward comes next."""
+
     def check_storage(self) -> None:
         """Raise if other code has given a parameter new data that this backend would not use."""
 

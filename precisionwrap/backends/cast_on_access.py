@@ -17,6 +17,8 @@ from precisionwrap.backends.edits import CastCopy, Edits
 from precisionwrap.internals import torch_private
 from precisionwrap.shards.shard import Shard
 
+Form = tuple[torch.dtype, torch.memory_format | None]  # of a compute copy
+
 
 class Caster:
     """One differentiable copy of each weight a forward, so that its gradients add up in the compute dtype."""
@@ -31,15 +33,19 @@ class Caster:
 
     def manage(self, shard: Shard) -> None:
         """Have the modules that hold this weight hand out copies of it."""
-        if shard.plan.quantised or (shard.plan.storage == shard.plan.compute and self._to_plain is None):
+        plan = shard.plan
+        is_used_as_stored = (
+            plan.storage == plan.compute and plan.memory_format is None and self._to_plain is None
+        )
+        if plan.quantised or (is_used_as_stored and id(shard.param) not in self._shards):
             return
         for module, attribute in shard.plan.slots.values():
             parameters = torch_private.parameters_of(module)
             if not isinstance(parameters, _CastingDict):
                 parameters = _CastingDict(parameters)
-                parameters.caster, parameters.dtypes = self, {}
+                parameters.caster, parameters.forms = self, {}
                 torch_private.set_parameters_of(module, parameters)
-            parameters.dtypes[attribute] = shard.plan.compute
+            parameters.forms[attribute] = plan.compute, plan.memory_format
         self._shards[id(shard.param)] = shard
 
     @contextmanager
@@ -64,29 +70,29 @@ class Caster:
             if (shard := self._shards.get(key)) is not None and shard.param.requires_grad:
                 self._drop_at_gradient(shard.param)
 
-    def view(self, param: Tensor, dtype: torch.dtype) -> Tensor:
+    def view(self, param: Tensor, form: Form) -> Tensor:
         """What a module gets when it reads `param`."""
         if is_dynamo_compiling():
-            return (param if self._to_plain is None else self._to_plain(param)).to(dtype)
+            return self._cast(param, form)
         if not self.in_forward and not torch_private.in_backward():
             return param
         key = id(param)
         if (copy := self._copies.get(key)) is not None:
             return copy
         if not self.in_forward:
-            return self._copy_for_recomputation(param, dtype)
+            return self._copy_for_recomputation(param, form)
         if self._forward_has_grad and not torch.is_grad_enabled():
             # The first reader is under no_grad, as in reentrant checkpointing, but a later one needs gradients.
             with torch.enable_grad():
-                copy = self._lend(param, dtype)
+                copy = self._lend(param, form)
         else:
-            copy = self._lend(param, dtype)
+            copy = self._lend(param, form)
         self._copies[key] = copy
         return copy
 
-    def _copy_for_recomputation(self, param: Tensor, dtype: torch.dtype) -> Tensor:
+    def _copy_for_recomputation(self, param: Tensor, form: Form) -> Tensor:
         with torch.enable_grad():
-            copy = self._lend(param, dtype)
+            copy = self._lend(param, form)
         # A frozen weight gets no gradient to drop the copy at, so its copy is not held.
         if param.requires_grad:
             self._copies[id(param)] = copy
@@ -98,12 +104,14 @@ class Caster:
             self._dropped_at_gradient.add(id(param))
             param.register_post_accumulate_grad_hook(partial(_forget, self._copies))
 
-    def _lend(self, param: Tensor, dtype: torch.dtype) -> Tensor:
-        copy = param if self._to_plain is None else self._to_plain(param)
-        if copy.dtype is not dtype:
-            copy = copy.to(dtype=dtype)  # by keyword, which torch parses quicker
-        elif copy is param:
-            return param
+    def _cast(self, param: Tensor, form: Form) -> Tensor:
+        (dtype, memory_format), plain = form, param if self._to_plain is None else self._to_plain(param)
+        if memory_format is not None:
+            return plain.to(dtype=dtype, memory_format=memory_format)
+        return plain if plain.dtype is dtype else plain.to(dtype=dtype)  # torch parses a keyword quicker
+
+    def _lend(self, param: Tensor, form: Form) -> Tensor:
+        copy = self._cast(param, form)
         shard = self._shards.get(id(param))
         if shard is not None and type(copy) is Tensor and copy is not shard.unwrap(param):
             self._edits.lend(copy, shard)
@@ -124,11 +132,11 @@ class _CastingDict(dict[str, Any]):
     """Stands in for a module's dict of parameters. `get` and `values` still give the stored ones."""
 
     caster: Caster
-    dtypes: dict[str, torch.dtype]
+    forms: dict[str, Form]
 
     def __getitem__(self, name: str) -> Any:
         param = super().__getitem__(name)
-        return self.caster.view(param, self.dtypes[name]) if name in self.dtypes else param
+        return self.caster.view(param, self.forms[name]) if name in self.forms else param
 
     def items(self) -> Any:
         # Lazy, because models read their dtype from `next(self.parameters())`.

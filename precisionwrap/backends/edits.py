@@ -73,7 +73,8 @@ class Edits:
         if not changed.any():
             return
         new, old = seen[changed].float(), before[changed].float()
-        if ((new - old).abs() / torch.maximum(new.abs(), old.abs())).median() < _FINE:
+        is_fine = ((new - old).abs() / torch.maximum(new.abs(), old.abs())).median() < _FINE
+        if is_fine and seen.dtype != stored.dtype:
             self._lose(shard)
         else:
             stored[changed] = new.to(stored.dtype)

@@ -133,6 +133,19 @@ class Fsdp1(ShardedBackend):
     def begin_backward(self, sync: bool) -> None:
         super().begin_backward(sync)
         self._used_up.clear()
+        # FSDP1 computes a gradient for every piece of a flat tensor, and then drops a frozen piece's `.grad`.
+        frozen = [s.param for s in self.shards if not s.param.requires_grad and not s.plan.whole]
+        self._frozen_grads = {param: param.grad.clone() for param in frozen if param.grad is not None}
+        self._show_frozen_grads()
+
+    def collect(self) -> None:
+        super().collect()
+        self._show_frozen_grads()
+        self._frozen_grads = {}
+
+    def _show_frozen_grads(self) -> None:
+        for param, grad in self._frozen_grads.items():
+            param.grad = grad
 
     @contextmanager
     def using_up(self, unit: Unit, shards: list[Shard]) -> Iterator[None]:

@@ -168,8 +168,12 @@ class Fsdp2(ShardedBackend):
                 param.__class__ = _Param
             for tensor in unit.sharded:
                 gathered = self._gathered[tensor] = tensor.get()
-                if gathered.requires_grad:
-                    gathered.register_hook(weak_hook(self._gradient_reaches_gathered, tensor))
+                if tensor.trainable:
+                    trains_now = gathered.requires_grad  # torch gives a frozen tensor no hook
+                    gathered.requires_grad_(True).register_hook(
+                        weak_hook(self._gradient_reaches_gathered, tensor)
+                    )
+                    gathered.requires_grad_(trains_now)
 
     def _gradient_reaches_gathered(self, tensor: TensorPlan) -> None:
         self._enter_latest(self._unit_of[tensor])

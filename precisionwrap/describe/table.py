@@ -118,6 +118,7 @@ def _render(
 
 def _columns(tensor: TensorPlan, is_dithered: bool, sharded: bool) -> tuple[str, ...]:
     kind = "buffers" if tensor.is_buffer else "trainable" if tensor.trainable else "frozen"
+    kind = "may train" if tensor.starts_frozen else kind
     stored = f"{dtype_name(tensor.storage)} + 8 bits" if tensor.hidden_bits else dtype_name(tensor.storage)
     notes = [reason for reason in (tensor.kept, tensor.fp32_output) if reason]
     if tensor.quantised:

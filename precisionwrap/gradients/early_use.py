@@ -54,6 +54,7 @@ class EarlyUse:
             return
         # What is left whole on a sharded backend is small, and waits for the end on every backend.
         shards = [self._trainable[tensor] for tensor in unit.sharded if tensor.trainable]
+        shards = [shard for shard in shards if shard.param.requires_grad]
         is_held = all(shard in self._updater.held for shard in shards)
         if is_held and (final := self._backend.final_gradients(unit, shards)):
             with self._backend.using_up(unit, final):

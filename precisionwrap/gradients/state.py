@@ -91,7 +91,7 @@ class Gradients:
         self.notice_failure()
         params = [shard.param for shard in self.trainable]
         # `torch.autograd.grad`, or a backward through a frozen model, only passes through.
-        writes = bool(params) and params[0].requires_grad and torch_private.backward_reaches(params)
+        writes = any(param.requires_grad for param in params) and torch_private.backward_reaches(params)
         end = self._end_backward  # a new object each time
         self._ending = weakref.ref(end)
         torch_private.after_backward(end)

@@ -16,7 +16,8 @@ from precisionwrap.shards.shard import Shard
 
 
 class Usage:
-    """A parameter is *active* on a rank if this backward reached it there, or if it had a gradient before.
+    """A parameter is *active* on a rank if it had a gradient before, or if it is not frozen and this backward
+    reached it there.
 
     Hooks tell that on the host. A rank on which all are active knows the outcome, and need not read it.
     """
@@ -26,6 +27,7 @@ class Usage:
         self._had_gradient: set[Shard] = set()
         self._idle_zeros: set[Shard] = set()
         self._active_empty: set[Shard] = set()
+        self._was_put_off = False  # whether ranks have run a backward since they last settled
         self._empty = [shard for shard in trainable if not shard.param.numel()]
 
     def before_backward(self) -> None:
@@ -35,6 +37,7 @@ class Usage:
 
     def put_off(self, shards: Sequence[Shard], here: list[bool]) -> None:
         """In place of `settle`, after a backward under `no_sync`. Note where `.grad` will mislead the next one."""
+        self._was_put_off = True
         for shard, is_active in zip(shards, here, strict=True):
             if is_active and not shard.param.numel():
                 self._active_empty.add(shard)
@@ -43,7 +46,7 @@ class Usage:
 
     def active_here(self, shards: Sequence[Shard]) -> list[bool]:
         reached = self._backend.reached
-        return [shard.plan in reached or shard in self._had_gradient for shard in shards]
+        return [s in self._had_gradient or (s.plan in reached and s.param.requires_grad) for s in shards]
 
     def settle(self, shards: Sequence[Shard], here: list[bool]) -> None:
         """Leave a gradient on exactly the shards that are active on some rank. One small collective."""
@@ -51,7 +54,11 @@ class Usage:
         if world.size > 1 and shards:
             flags = upload(here, torch.uint8, world.device)
             dist.all_reduce(flags, dist.ReduceOp.MAX, world.group)
-            active = active_anywhere(here, flags)
+            # No rank has reached a frozen parameter, so only an earlier local backward could tell them apart.
+            idle = [shard for shard, is_active in zip(shards, here, strict=True) if not is_active]
+            if self._was_put_off or any(shard.param.requires_grad for shard in idle):
+                active = active_anywhere(here, flags)
+        self._was_put_off = False
         for shard, is_active in zip(shards, active, strict=True):
             if not is_active:
                 shard.param.grad = None

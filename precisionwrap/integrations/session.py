@@ -96,7 +96,7 @@ class Session:
                 mesh=self.mesh,
                 methods=methods,
                 reference_of=reference_of,
-                framework_clips=True,
+                in_framework=True,
             )
         return self.models[prefix]
 

@@ -1,5 +1,7 @@
 """What is known of transformers' models."""
 
+import inspect
+from types import CodeType
 from typing import Any
 
 import torch
@@ -55,3 +57,41 @@ def non_text_towers(model: nn.Module) -> set[nn.Module]:
 
 def _holds_text(config_class: type) -> bool:
     return "text_config" in getattr(config_class, "sub_configs", ())
+
+
+def embeddings_used_only_by_calling(model: Any) -> list[nn.Module]:
+    """The input embedding and the head, if it is sure that no code of the model reads their weights from outside.
+
+    Some models do, and so do the fused losses that other libraries patch in.
+    """
+    if not hasattr(model, "get_input_embeddings") or non_text_towers(model):
+        return []
+    head = output_head(model)
+    if type(head) is not nn.Linear or not all(map(_never_reads_a_weight, _modules_around(model, head))):
+        return []
+    embedding = model.get_input_embeddings()
+    if isinstance(embedding, nn.Embedding) and all(
+        map(_never_reads_a_weight, _modules_around(model, embedding))
+    ):
+        return [embedding, head]
+    return [head]
+
+
+def _modules_around(model: nn.Module, inner: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if module is not inner and inner in module.modules()]
+
+
+def _never_reads_a_weight(module: nn.Module) -> bool:
+    """Whether it runs only transformers' or peft's own code, and the model's part of that never says `.weight`."""
+    kind = type(module)
+    homes = (kind.__module__, kind.forward.__module__)
+    if "forward" in vars(module) or not all(home.startswith(("transformers.", "peft.")) for home in homes):
+        return False
+    classes = [cls for cls in kind.__mro__ if cls.__module__.startswith("transformers.models.")]
+    members = [member for cls in classes for name, member in vars(cls).items() if name != "_init_weights"]
+    return not any(_names_weight(inspect.unwrap(m).__code__) for m in members if inspect.isfunction(m))
+
+
+def _names_weight(code: CodeType) -> bool:
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return "weight" in code.co_names or any(map(_names_weight, inner))

@@ -129,10 +129,17 @@ class WrappedOptimizer(Optimizer):
     # What it holds
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+    def param_groups(self) -> list[dict[str, Any]]:
         if len(self.optimizers) == 1:
             return self.optimizers[0].param_groups
         return [group for inner in self.optimizers for group in inner.param_groups]
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        """Lightning's fine-tuning callbacks set the groups when a run resumes."""
+        if len(self.optimizers) > 1:
+            raise PolicyError("This optimizer wraps several. Set param_groups on each of its `optimizers`.")
+        self.optimizers[0].param_groups = groups
 
     @property
     def state(self) -> Any:  # type: ignore[override]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals import modules, torch_private
 from precisionwrap.plan.exclusions import Exclusions, find_exclusions, is_norm
+from precisionwrap.plan.may_train import find_may_train
 from precisionwrap.plan.outputs import find_outputs
 from precisionwrap.plan.quantised import is_opaque, is_quantised, is_scale
 from precisionwrap.plan.units import find_units
@@ -31,13 +32,15 @@ class TensorPlan:
     storage: torch.dtype
     compute: torch.dtype
     state_dtype: torch.dtype = torch.float32  # of the optimizer's moments
+    memory_format: torch.memory_format | None = None  # of its compute copy, if that is not contiguous
     hidden_bits: bool = False  # master24 holds one more byte of each element
     # If it is stored wider than forward sees it, and may be dithered: the dtype that forward rounds it to.
     seen_in: torch.dtype | None = None
     narrows_stochastically: bool = False  # when it is given values that its storage cannot hold
     is_buffer: bool = False
     is_late: bool = False  # a buffer that the model made after it was wrapped
-    trainable: bool = False
+    trainable: bool = False  # at some time: a script may freeze and unfreeze it between steps
+    starts_frozen: bool = False  # it is trainable only because `may_train` names it
     quantised: bool = False
     opaque: bool = False  # a quantised tensor subclass, whose memory layout is its own
     kept: str | None = None  # why it stays in fp32
@@ -121,15 +124,26 @@ class Plan:
 
 
 def make_plan(
-    model: nn.Module, policy: Policy, config: BackendConfig, in_files: Mapping[str, torch.dtype] | None = None
+    model: nn.Module,
+    policy: Policy,
+    config: BackendConfig,
+    in_files: Mapping[str, torch.dtype] | None = None,
+    runs_only_own_code: bool = True,
 ) -> Plan:
-    """`in_files` gives the dtypes of the tensors whose values will come from a file."""
-    _refuse_unsupported(model)
+    """`in_files` gives the dtypes of the tensors whose values will come from a file.
+
+    `runs_only_own_code` is false if other code may run under the policy, as trl's losses and `methods` do.
+    """
+    may_train = find_may_train(model, policy)
+    _refuse_unsupported(model, may_train)
     kept, in_files = find_exclusions(model, policy), in_files or {}
     params = []
     for param, slots in modules.held(model):
         original_dtype = in_files.get(next(iter(slots)), param.dtype)
-        params.append(_plan_param(param, slots, original_dtype, policy, kept.params.get(id(param))))
+        trainable = param.requires_grad or id(param) in may_train
+        params.append(
+            _plan_param(param, slots, original_dtype, policy, kept.params.get(id(param)), trainable)
+        )
     buffers = [_plan_buffer(buffer, slots, policy) for buffer, slots in modules.held(model, buffers=True)]
     # A kept layer returns fp32 as it is.
     outputs = {m: reason for m, reason in find_outputs(model, policy).items() if m not in kept.modules}
@@ -138,7 +152,7 @@ def make_plan(
         tensor.fp32_output = next((reasons[m] for m, _ in tensor.slots.values() if m in reasons), None)
 
     units = []
-    for module, name in {**find_units(model, config, kept), model: ""}.items():
+    for module, name in {**find_units(model, config, kept, runs_only_own_code), model: ""}.items():
         if module in kept.modules:
             units.append(Unit(name, module, torch.float32, torch.float32))
         else:
@@ -188,6 +202,7 @@ def _plan_param(
     original_dtype: torch.dtype,
     policy: Policy,
     kept: str | None,
+    trainable: bool,
 ) -> TensorPlan:
     if _is_left_alone(param, slots):
         if param.requires_grad:
@@ -208,9 +223,9 @@ def _plan_param(
         storage = compute = state_dtype = torch.float32
     else:
         compute = policy.compute_dtype
-        storage = compute if original_dtype == compute and not param.requires_grad else policy.param_dtype
+        storage = compute if original_dtype == compute and not trainable else policy.param_dtype
         state_dtype = policy.state_dtype or storage
-    hidden_bits = policy.update == "master24" and param.requires_grad and not kept
+    hidden_bits = policy.update == "master24" and trainable and not kept
     seen_in = policy.autocast if compute == torch.float32 and not kept else compute
     stored_wider = seen_in not in (None, torch.float32) and (storage == torch.float32 or hidden_bits)
     return TensorPlan(
@@ -220,14 +235,19 @@ def _plan_param(
         storage,
         compute,
         state_dtype=state_dtype,
+        memory_format=channels_last_format(param),
         hidden_bits=hidden_bits,
-        seen_in=seen_in if policy.dither and param.requires_grad and stored_wider else None,
-        narrows_stochastically=param.requires_grad
-        and storage != torch.float32
-        and not is_pure_16_bit(policy),
-        trainable=param.requires_grad,
+        seen_in=seen_in if policy.dither and trainable and stored_wider else None,
+        narrows_stochastically=trainable and storage != torch.float32 and not is_pure_16_bit(policy),
+        trainable=trainable,
+        starts_frozen=trainable and not param.requires_grad,
         kept=kept,
     )
+
+
+def channels_last_format(tensor: Tensor) -> torch.memory_format | None:
+    formats = () if tensor.is_contiguous() else (torch.channels_last, torch.channels_last_3d)
+    return next((form for form in formats if tensor.is_contiguous(memory_format=form)), None)
 
 
 def _plan_buffer(buffer: Tensor, slots: dict[str, modules.Slot], policy: Policy) -> TensorPlan:
@@ -283,12 +303,12 @@ def _leaves_to_cast(model: nn.Module, policy: Policy, kept: Exclusions) -> dict[
     return leaves
 
 
-def _refuse_unsupported(model: nn.Module) -> None:
+def _refuse_unsupported(model: nn.Module, may_train: set[int]) -> None:
     for name, module in modules.named_modules(model):
         if (
             isinstance(module, nn.Embedding | nn.EmbeddingBag)
             and module.sparse
-            and module.weight.requires_grad
+            and (module.weight.requires_grad or id(module.weight) in may_train)
         ):
             raise PolicyError(
                 f"{name} has sparse gradients, which cannot be sharded. Build it with sparse=False."

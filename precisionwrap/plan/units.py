@@ -15,7 +15,9 @@ from precisionwrap.policy import BackendConfig
 LARGE = 1 << 18
 
 
-def find_units(model: nn.Module, config: BackendConfig, kept: Exclusions) -> dict[nn.Module, str]:
+def find_units(
+    model: nn.Module, config: BackendConfig, kept: Exclusions, runs_only_own_code: bool
+) -> dict[nn.Module, str]:
     """Each unit but the root, with its name. A unit comes before the units that contain it."""
     paths: dict[nn.Module, list[str]] = {}
     outermost: dict[str, nn.Module] = {}
@@ -39,6 +41,11 @@ def find_units(model: nn.Module, config: BackendConfig, kept: Exclusions) -> dic
     found = set(_repeated_blocks(model, config.unused_params))
     if not config.unused_params:  # some ranks might not call it
         found.update(m for m in kept.modules if modules.is_leaf(m) and modules.size(m) >= LARGE)
+        if runs_only_own_code:
+            # In the root, an untied embedding and head would both stay gathered from forward to the end of backward.
+            found.update(
+                m for m in transformers.embeddings_used_only_by_calling(model) if modules.size(m) >= LARGE
+            )
     found -= _not_called_as_units(model, config)
     units = {m for m in found if m in paths and m is not model and obstacle(m) is None}
     for glob in config.units:

@@ -116,6 +116,7 @@ class Policy:
         float8: Run suitable linear layers in float8. `None` converts nothing.
         update_in_backward: Use and free each gradient as soon as it is final.
         reproducible: Add gradients in an order that depends on neither the backend nor the number of ranks.
+        may_train: Globs of modules or parameters that are frozen now, and may be unfrozen later.
     """
 
     param_dtype: torch.dtype = torch.float32
@@ -136,6 +137,7 @@ class Policy:
     float8: Float8 | None = None
     update_in_backward: bool = False
     reproducible: bool = False
+    may_train: tuple[str, ...] = ()
 
     def __new__(cls, *args: Any, **values: Any) -> "Policy":
         # Runs before the generated __init__, whose TypeError would suggest nothing.
@@ -160,6 +162,7 @@ class Policy:
             float8=None if self.float8 is None else fields.section("float8", self.float8, Float8),
             update_in_backward=fields.flag("update_in_backward", self.update_in_backward),
             reproducible=fields.flag("reproducible", self.reproducible),
+            may_train=fields.patterns("may_train", self.may_train),
         )
         self._refuse_conflicts()
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals import torch_private
+from precisionwrap.plan.plan import channels_last_format
 from precisionwrap.runtime import registry
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
@@ -55,7 +56,20 @@ def move(module: nn.Module, function: Move, recurse: bool = True) -> nn.Module:
     for shard in shards:
         if not shard.plan.quantised and results[shard.plan.storage].dtype != shard.plan.storage:
             _widen(runtime, shard)
+        if len(shard.shape) in (4, 5) and not runtime.backend.is_sharded:
+            _follow_memory_format(runtime, shard, function)
     return module
+
+
+def _follow_memory_format(runtime: Runtime, shard: Shard, function: Move) -> None:
+    """As in `.to(memory_format=torch.channels_last)`. The stored weight stays contiguous, and its copy follows."""
+    plan = shard.plan
+    before = plan.memory_format or torch.contiguous_format
+    probe = torch.empty(
+        [2] * len(plan.shape), dtype=plan.storage, device=runtime.device, memory_format=before
+    )
+    plan.memory_format = channels_last_format(function(probe))
+    runtime.backend.caster.manage(shard)
 
 
 def _widen(runtime: Runtime, shard: Shard) -> None:

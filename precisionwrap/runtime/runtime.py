@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from precisionwrap.backends.base import Backend
 from precisionwrap.backends.foreign import refuse_outer_ddp
-from precisionwrap.errors import PolicyError, some
+from precisionwrap.errors import PolicyError
 from precisionwrap.gradients.loss_scale import LossScaler
 from precisionwrap.gradients.state import Gradients
 from precisionwrap.internals import torch_private
@@ -20,6 +20,7 @@ from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import Policy
 from precisionwrap.runtime import wide_sums
 from precisionwrap.runtime.casting import cast_floats, explain_mismatch, rewrap_kept
+from precisionwrap.runtime.freezing import Freezing
 from precisionwrap.runtime.frozen import FrozenWeights
 from precisionwrap.runtime.outside import OutsideUse
 from precisionwrap.runtime.state_dicts import StateDicts
@@ -62,6 +63,7 @@ class Runtime:
         self.reloads = 0  # how often they have been loaded since their last update
         self.was_widened = False  # whether a cast to fp32 has changed how they are stored
         self._may_have_offers = False  # see `values.offer_hidden_bits`
+        self._freezing = Freezing(backend)
         self._frozen = FrozenWeights(backend.shards, policy)
         self.state_dicts = StateDicts(self)
 
@@ -163,7 +165,7 @@ class Runtime:
             self._frozen.notice_writes()
         if torch.is_grad_enabled():
             self._has_trained = True
-            self._check_frozen()
+            self._freezing.notice_changes()
             if self.policy.reproducible:
                 self._statistics.refuse_gathering()
             refuse_outer_ddp(shard.param for shard in self.gradients.trainable)
@@ -192,15 +194,6 @@ class Runtime:
             raise PolicyError(
                 "The model has been cast to fp32, so it is no longer stored as its policy says, and cannot train "
                 "on. Cast it only before the last save. Earlier, use export(model, path, torch.float32)."
-            )
-
-    def _check_frozen(self) -> None:
-        shards = self.backend.shards
-        changed = [shard.name for shard in shards if shard.param.requires_grad != shard.plan.trainable]
-        if changed and any(shard.param.requires_grad for shard in shards):
-            raise PolicyError(
-                f"requires_grad has changed since wrap_model, on {some(changed)}. Storage and reduction "
-                "depend on it, so freeze and unfreeze before wrapping, or freeze the whole model."
             )
 
 

@@ -113,11 +113,12 @@ class Pending:
 class Loop:
     """Each public method is one thing that loops do, done to the wrapped model and to the reference."""
 
-    def __init__(self, backend, policy, optimizer):
+    def __init__(self, backend, policy, optimizer, first_block_trains):
         torch.manual_seed(0)
         self.original, self.policy = Net(), policy
+        self.original.blocks[0].requires_grad_(first_block_trains)
         self.reference = Reference(copy.deepcopy(self.original))
-        options = {"max_skipped_steps": 99, **POLICIES[policy]}
+        options = {"max_skipped_steps": 99, "may_train": ["blocks.0"], **POLICIES[policy]}
         self.model = pw.wrap_model(self.original, pw.load_policy("fp32", **options), backend)
         self.new_optimizer(optimizer)
         self.pending, self.seed, self.tolerance = [], 0, 1e-5 if policy in EXACT else 5e-3
@@ -210,6 +211,14 @@ class Loop:
             for param in self.reference.model.parameters():
                 param.mul_(0.9)
 
+    def freeze(self, part, trains):
+        """The heads always train, so that there is a backward to run."""
+        self.pending.clear()
+        for model in (self.model, self.reference.model):
+            for name, param in model.named_parameters():
+                if name.startswith(part):
+                    param.requires_grad_(trains)
+
     def reload(self):
         self.pending.clear()
         weights = {name: weight + 0.01 for name, weight in self.reference.model.state_dict().items()}
@@ -229,6 +238,7 @@ def action(name, *choices):
 
 EITHER, OWNERS = [False, True], ["model", "original", "optimizer"]
 HEADS = [("usual", "usual"), ("usual", "rare"), ("rare", "rare")]  # for each rank
+PARTS = ["blocks", "blocks.0", "blocks.1", "blocks.0.norm", "blocks.1.up.weight", "first"]
 BACKWARD = action("backward", EITHER, EITHER, [1.0, 1.0, 1.0, 0.25, 8.0, 1.0, 1.0, math.inf], HEADS)
 ACTIONS = st.one_of(
     BACKWARD,
@@ -244,13 +254,15 @@ ACTIONS = st.one_of(
     action("error", ["forward", "backward"], [0, 1], [*OWNERS, "stock"]),
     action("edit", ["model", "original", "data"]),
     action("reload"),
+    action("freeze", PARTS, EITHER),
+    action("freeze", ["blocks.0"], [True]),
 )
 ENDING = [("backward", True, False, 1.0, HEADS[0]), ("step", "optimizer", True)]
 
 
-def run(backend, policy, optimizer, actions):
+def run(backend, policy, optimizer, first_block_trains, actions):
     """Returns whether the sequence was refused."""
-    loop = Loop(backend, policy, optimizer)
+    loop = Loop(backend, policy, optimizer, first_block_trains)
     with warnings.catch_warnings(action="error", category=pw.PrecisionWarning):
         warnings.filterwarnings("ignore", "Step .* was skipped")
         refused = True
@@ -288,11 +300,12 @@ def test_any_sequence_ends_with_plain_torchs_weights(ranks, name, request):
         st.sampled_from(["zero3", "zero2"]),
         st.sampled_from(list(POLICIES)),
         st.sampled_from(list(OPTIMIZERS)),
+        st.booleans(),
         st.lists(ACTIONS, min_size=4, max_size=12),
     )
-    def check(shard, policy, optimizer, actions):
+    def check(shard, policy, optimizer, first_block_trains, actions):
         results = ranks(1 if name == "single" else 2)(
-            run, {"name": name, "shard": shard}, policy, optimizer, actions
+            run, {"name": name, "shard": shard}, policy, optimizer, first_block_trains, actions
         )
         assert len(set(results)) == 1
         refusals.append(results[0])

@@ -88,6 +88,21 @@ class Filtering(Regressor):
         checkpoint.update(known)
 
 
+class WithBackbone(Base):
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.head = Net(4, 4), nn.Linear(4, 1)
+        self.register_buffer("inputs", torch.randn(3, 4))
+        for param in self.backbone.parameters():
+            param.data += 0.1 * torch.randn_like(param)  # Lightning takes equal values for one parameter
+
+    def training_step(self, batch, index):
+        return (self.head(self.backbone(self.inputs + index)) - 1).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.head.parameters(), lr=0.005, momentum=0.5)
+
+
 class Adversaries(Base):
     def __init__(self):
         super().__init__()

@@ -200,15 +200,10 @@ def test_fp32_outputs_under_manual_optimization(tmp_path):
 def test_what_shards_cannot_do_is_refused_at_the_start(backend, tmp_path):
     from lightning.pytorch import callbacks
 
-    for callback, message in [
-        (callbacks.StochasticWeightAveraging(0.1), 'backend="ddp"'),
-        (callbacks.BackboneFinetuning(), "unfreezes weights"),
-    ]:
-        module, trainer = helpers().Regressor(), helpers().trainer(tmp_path, "fp32", backend)
-        module.backbone = module.net.first
-        trainer.callbacks.append(callback)
-        with pytest.raises(pw.PolicyError, match=message):
-            trainer.fit(module, helpers().loader(0))
+    trainer = helpers().trainer(tmp_path, "fp32", backend)
+    trainer.callbacks.append(callbacks.StochasticWeightAveraging(0.1))
+    with pytest.raises(pw.PolicyError, match='backend="ddp"'):
+        trainer.fit(helpers().Regressor(), helpers().loader(0))
     module, trainer = fit("Regressor", tmp_path, "fp32", backend, limit_train_batches=1)
     assert_identical(module.state_dict(), pw.full_state_dict(module))
     with pytest.raises(pw.PolicyError, match=r"Rank 0 has \[2\] prediction batches and rank 1 has \[1\]"):
@@ -223,3 +218,29 @@ def test_policies_that_lightning_cannot_honour_are_refused(backend, tmp_path):
     ):
         with pytest.raises(pw.PolicyError, match=f"cannot honour {field}"):
             helpers().trainer(tmp_path, policy, backend)
+
+
+@on_ranks(*GROUPS)
+def test_a_backbone_that_a_callback_unfreezes_trains_and_resumes_as_in_plain_lightning(backend, tmp_path):
+    from lightning.pytorch.callbacks import BackboneFinetuning
+
+    def run(policy, backend, resume=None, epochs=2):
+        module, trainer = helpers().WithBackbone(), helpers().trainer(tmp_path, policy, backend)
+        trainer.fit_loop.max_epochs = epochs
+        trainer.callbacks.append(BackboneFinetuning(1, backbone_initial_ratio_lr=0.5))
+        trainer.fit(module, helpers().loader(0), ckpt_path=resume)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return module.state_dict()
+
+    # Plain Lightning's DDP never averages what is unfrozen late, so every rank reads the same batches here.
+    expected = run(None, "auto")
+    resumed = run(None, "auto", tmp_path / "last.ckpt", epochs=3)
+    assert not torch.equal(
+        expected["backbone.first.weight"].cpu(), helpers().WithBackbone().backbone.first.weight
+    )
+    for each in backends(backend):
+        assert distance({k: v.cpu() for k, v in run("fp32", each).items()}, expected) < 1e-5
+        assert (
+            distance({k: v.cpu() for k, v in run("fp32", each, tmp_path / "last.ckpt", 3).items()}, resumed)
+            < 1e-5
+        )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
 from precisionwrap.backends.choice import backend_class
 from precisionwrap.errors import PolicyError
@@ -34,11 +34,6 @@ def check_clipping(trainer: Any, policy: Policy) -> None:
 def check_callbacks(trainer: Any, backend: BackendConfig) -> None:
     for callback in trainer.callbacks:
         name = type(callback).__name__
-        if isinstance(callback, BaseFinetuning):
-            raise PolicyError(
-                f"{name} unfreezes weights during training, but how a weight is stored and reduced is fixed at "
-                "the start. Train each stage with a module and a Trainer of its own."
-            )
         is_average = isinstance(callback, WeightAveraging | StochasticWeightAveraging)
         if is_average and backend_class(backend.name).is_sharded:
             raise PolicyError(

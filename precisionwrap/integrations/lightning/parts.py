@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from precisionwrap.errors import PolicyError, some
+from precisionwrap.integrations.lightning import finetuning
 from precisionwrap.integrations.session import Session
 from precisionwrap.internals import modules, torch_private
 from precisionwrap.plan.outputs import ITSELF, find_outputs
@@ -28,10 +29,10 @@ STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 def wrap_parts(session: Session, module: Any, optimizers: list[Optimizer]) -> None:
+    policy, backend = finetuning.policy_for(session.policy, module, module.trainer.callbacks), session.backend
     if module.automatic_optimization:
-        session.wrap_model(module, optimizers=optimizers, methods=STEPS)
+        session.wrap_model(module, optimizers=optimizers, settings=(policy, backend), methods=STEPS)
         return
-    policy, backend = session.policy, session.backend
     make_plan(module, policy, backend)  # refuses a pattern that matches nothing in the whole module
     parts = {name: part for name, part in _submodules(module) if modules.size(part)}
     _require_one_part_for_each_weight(module, parts)
@@ -89,7 +90,11 @@ def _settings_for(
         for name in selected(backend.units)
         if name in map(glob.escape, dict(modules.named_modules(part)))
     ]
-    return dataclasses.replace(policy, keep_fp32=keep), dataclasses.replace(backend, units=tuple(units))
+    is_named = any(fnmatchcase(prefix, pattern) for pattern in policy.may_train)
+    may_train = ("*",) if is_named else tuple(selected(policy.may_train))
+    return dataclasses.replace(policy, keep_fp32=keep, may_train=may_train), dataclasses.replace(
+        backend, units=tuple(units)
+    )
 
 
 class StepOutputs:

@@ -1,0 +1,56 @@
+"""Parameters that a script freezes or unfreezes after wrapping."""
+
+import json
+
+from precisionwrap.backends.base import Backend
+from precisionwrap.errors import PolicyError, some
+from precisionwrap.plan.may_train import entries_for
+
+_ON_EVERY_RANK = "Freeze and unfreeze the same parameters on every rank, before the same forward."
+
+
+class Freezing:
+    """Whatever was planned as trainable may be switched either way. Nothing else has the storage to train."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._flags = self._read_flags()
+        # Ranks need not compare these. A script may also freeze the whole model on one rank, to look at it.
+        self._agreed = {self._flags, (False,) * len(self._flags)}
+
+    def notice_changes(self) -> None:
+        """Call before a forward with gradients. Collective the first time that a set of parameters trains."""
+        flags = self._read_flags()
+        if flags == self._flags:
+            return
+        if flags not in self._agreed:
+            self._require_same_on_all_ranks(flags)
+            self._refuse_unplanned()
+            self._agreed.add(flags)
+        self._flags = flags
+        self._backend.follow_unfreezing()
+
+    def _read_flags(self) -> tuple[bool, ...]:
+        return tuple([shard.param.requires_grad for shard in self._backend.shards])
+
+    def _require_same_on_all_ranks(self, flags: tuple[bool, ...]) -> None:
+        self._backend.meetings.meet("the first forward after requires_grad was changed", _ON_EVERY_RANK)
+        first, *others = self._backend.ranks.all.gather(flags)
+        for rank, theirs in enumerate(others, start=1):
+            for shard, on_rank_0, there in zip(self._backend.shards, first, theirs, strict=True):
+                if on_rank_0 != there:
+                    raise PolicyError(
+                        f"requires_grad of {shard.name} is {on_rank_0} on rank 0, but {there} on rank {rank}. "
+                        f"{_ON_EVERY_RANK}"
+                    )
+
+    def _refuse_unplanned(self) -> None:
+        unplanned = [shard for shard in self._backend.shards if not shard.plan.trainable]
+        if unfrozen := [shard.name for shard in unplanned if shard.param.requires_grad]:
+            entries = entries_for(
+                unfrozen, [shard.name for shard in unplanned if not shard.param.requires_grad]
+            )
+            raise PolicyError(
+                f"{some(unfrozen)}: frozen when the model was wrapped, and so not stored for training, but unfrozen "
+                f"now. Add `may_train: {json.dumps(entries)}` to the policy."
+            )
