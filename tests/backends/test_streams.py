@@ -97,7 +97,7 @@ def test_it_finds_our_end_of_backward_ahead_of_torchs(backend):
     queue_once = torch.autograd.Variable._execution_engine.queue_callback
     with mock.patch.object(torch_private, "after_backward", queue_once):
         found = races_in(backend, CASES["bf16_master24"])
-    assert "under precisionwrap/runtime/accumulate.py" in found
+    assert "under precisionwrap/reduce/micro_batches.py" in found
 
 
 @on_ranks("fsdp2")
