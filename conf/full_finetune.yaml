@@ -23,13 +23,16 @@ max_steps: null
 epochs: null
 schedule: cosine      # cosine | linear | constant
 warmup: 0.1           # below 1, a share of the run; otherwise steps
+min_lr: 0             # where the schedule ends
 seed: 0
 
 activations: keep     # keep | selective | recompute | offload
 compile: auto         # torch.compile each repeated block: true | false | auto, which compiles under float8
 
 eval_every: null      # steps; held-out loss is always measured before and after
+keep_best: false      # keep an export of the evaluated step with the lowest held-out loss, in output_dir/best
 sample_tokens: 48     # length of the sample generated at the end; 0 for none
+profile: null         # a step whose torch profiler trace is written to output_dir
 
 output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}
 save_every: null      # steps; SIGTERM, SIGINT and SIGHUP save in any case

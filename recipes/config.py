@@ -9,7 +9,7 @@ import yaml
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from precisionwrap import BackendConfig, Policy, load_policy
-from precisionwrap.tools import CONF, as_plain, load_backend
+from precisionwrap.tools import CONF, as_plain, load_backend, some
 from recipes.data.config import DatasetConfig
 from recipes.errors import RecipeError
 from recipes.settings import (
@@ -26,6 +26,7 @@ from recipes.settings import (
 )
 
 _MINUTES_IN_A_WEEK = 7 * 24 * 60
+PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout", "targets": "target_modules"}
 
 
 class OpenSection(Section):
@@ -40,6 +41,8 @@ class OpenSection(Section):
 
 class ModelConfig(Section):
     name: Name | None
+    revision: Annotated[Name, use("a branch, tag or commit, in quotes if it looks like a number")] | None
+    trust_remote_code: Flag
     attention: Name | None
     config: Annotated[dict[str, Any], use("a mapping of the model's own settings")]
 
@@ -47,7 +50,16 @@ class ModelConfig(Section):
     def _names_a_model(self) -> Self:
         if self.name is None and "model_type" not in self.config:
             raise RecipeError("model.name is null. Name a model on the hub or a folder, or use model=tiny.")
+        if self.revision is not None and (self.name is None or Path(self.name).is_dir()):
+            raise RecipeError(
+                f"model.revision is {self.revision!r}, but only a model on the hub has revisions. Leave it out."
+            )
         return self
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        """For every `from_pretrained` of this model."""
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
 
 class OptimizerConfig(OpenSection):
@@ -59,15 +71,41 @@ class OptimizerConfig(OpenSection):
 
 
 class LoggerConfig(OpenSection):
-    name: Annotated[str, one_of("none", "wandb")]
+    name: Annotated[str, one_of("none", "tensorboard", "wandb")]
+
+    @model_validator(mode="after")
+    def _takes_its_options(self) -> Self:
+        if self.name == "tensorboard" and self.options:
+            raise RecipeError(
+                f"logger is tensorboard, which has no option {some(self.options)}. Leave it out."
+            )
+        return self
 
 
-class LoraConfig(Section):
+class LoraConfig(OpenSection):
+    """`options` are fields of peft's `LoraConfig`."""
+
     rank: PositiveCount
     alpha: PositiveNumber
     dropout: Annotated[Number, Field(lt=1), use("a share from 0 to below 1")]
     targets: Names
     merge: Flag
+    adapter: Name | None
+
+    @model_validator(mode="after")
+    def _says_each_thing_once(self) -> Self:
+        defaults = _read_conf("lora_finetune")["lora"]
+        defaults["targets"] = (defaults["targets"],)
+        changed = [key for key in PEFT_NAMES if getattr(self, key) != defaults[key]]
+        if self.adapter is not None and (ignored := [*changed, *self.options]):
+            raise RecipeError(
+                f"lora.adapter and lora.{ignored[0]} are both set, but a saved adapter brings its own settings. "
+                "Leave one out."
+            )
+        for key in changed:
+            if PEFT_NAMES[key] in self.options:
+                raise RecipeError(f"lora.{key} and lora.{PEFT_NAMES[key]} are one setting. Leave one out.")
+        return self
 
 
 class Config(Section):
@@ -100,11 +138,14 @@ class Config(Section):
     warmup: Annotated[
         Count | Annotated[float, Field(ge=0, le=1)], use("a share of the run below 1, or whole steps")
     ]
+    min_lr: Number
     seed: Count
     activations: Annotated[str, one_of("keep", "selective", "recompute", "offload")]
     compile: Annotated[bool | Literal["auto"], use("true, false or auto")]
     eval_every: Count | None
+    keep_best: Flag
     sample_tokens: Count
+    profile: PositiveCount | None
     output_dir: Path
     save_every: Count | None
     save_minutes: Annotated[int | float, Field(gt=0), use("a number above zero, or null for never")] | None
@@ -138,6 +179,14 @@ class Config(Section):
     def _keys_agree(self) -> Self:
         if self.max_steps is not None and self.epochs is not None:
             raise RecipeError("max_steps and epochs are both set. Set one of them to null.")
+        if self.min_lr > self.optimizer.lr:
+            raise RecipeError(
+                f"min_lr is {self.min_lr}, above optimizer.lr. Use at most {self.optimizer.lr}."
+            )
+        if self.min_lr and self.schedule == "constant":
+            raise RecipeError("min_lr is set, but a constant schedule never falls. Use cosine or linear.")
+        if self.keep_best and not self.eval_every:
+            raise RecipeError("keep_best is true, but only the last step is evaluated. Set eval_every.")
         if self.replicas > 1 and self.backend.name not in ("fsdp1", "fsdp2"):
             raise RecipeError(
                 f"replicas is {self.replicas}, but backend {self.backend.name} shards nothing. "

@@ -9,7 +9,7 @@ from recipes.export.sample import show_sample
 from recipes.job import Job
 from recipes.launch.command_line import launch
 from recipes.loss.chunked import ChunkedLoss
-from recipes.model.loading import load_model
+from recipes.model.loading import load_model, prepare_blocks
 from recipes.training.loop import Loop
 from recipes.training.optimizers import build_optimizer
 
@@ -19,6 +19,7 @@ def finetune(job: Job) -> None:
 
     # The model is still empty here, and each rank reads only its part of `weights`.
     model, weights = load_model(job)
+    prepare_blocks(job, model)
     loss = ChunkedLoss(model)
     model = pw.wrap_model(model, config.policy, config.backend, mesh=job.mesh, weights=weights)
 

@@ -10,8 +10,8 @@ from recipes.export.sample import show_sample
 from recipes.job import Job
 from recipes.launch.command_line import launch
 from recipes.loss.chunked import ChunkedLoss
-from recipes.model.adapters import add_adapters, locate_base
-from recipes.model.loading import load_model
+from recipes.model.adapters import add_adapters, locate_base, needs_base_weights
+from recipes.model.loading import load_model, prepare_blocks
 from recipes.training.loop import Loop
 from recipes.training.optimizers import build_optimizer
 
@@ -20,13 +20,14 @@ def finetune(job: Job) -> None:
     config = job.config
     assert config.lora is not None
 
-    base, weights = load_model(job)
+    base, weights = load_model(job, whole=needs_base_weights(config.lora))
     locate_base(job, base)
     # Adapters come before wrapping: a frozen bf16 weight then stays bf16, with no fp32 master.
     with job.world.together():
-        model = add_adapters(base, config.lora, config.seed)
+        model = add_adapters(base, config)
         if config.lora.merge and job.world.rank == 0:
             require_mergeable(base)
+    prepare_blocks(job, base)
     loss = ChunkedLoss(base)
     model = pw.wrap_model(model, config.policy, config.backend, mesh=job.mesh, weights=weights)
 

@@ -1,5 +1,7 @@
 # The hub's files are gated. The shape is repeated here so that dry_run needs no access to them.
 name: meta-llama/Llama-3.1-8B-Instruct
+revision: null
+trust_remote_code: false
 attention: null
 config:
   model_type: llama

@@ -1,5 +1,7 @@
 # A small random Llama that reads bytes. It needs no network.
 name: null
+revision: null
+trust_remote_code: false
 attention: null
 config:
   model_type: llama

@@ -36,10 +36,11 @@ def require_mergeable(base: Any) -> None:
                 f"lora.merge is true, but {name} shares its weight with another layer. {way_out}"
             )
         kind = type(layer.get_base_layer())
-        if kind not in tried and _has_own_forward(kind) and not _merges_exactly(layer):
+        is_plain = not _has_own_forward(kind) and not layer.lora_variant and not any(layer.lora_bias.values())
+        if kind not in tried and not is_plain and not _merges_exactly(layer):
             raise RecipeError(
-                f"lora.merge is true, but {name} ({kind.__name__}) does more than apply its weight, so adding "
-                f"the adapter to that would give another model. {way_out}"
+                f"lora.merge is true, but {name} ({kind.__name__}) or its adapter does more than apply its weight, "
+                f"so adding them up would give another model. {way_out}"
             )
         tried.add(kind)
 
@@ -53,7 +54,9 @@ def export_merged(job: Job) -> None:
     if job.world.rank:
         return
     description, path = describe_model(job.config.model), job.folder.path / "merged"
-    base = AutoModelForCausalLM.from_pretrained(base_name(job), config=description, dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(
+        base_name(job), config=description, dtype=torch.float32, **job.config.model.hub_options
+    )
     model = peft.PeftModel.from_pretrained(base, job.folder.path / "model", torch_device="cpu")
     _untie_ends(base)
 
@@ -65,6 +68,10 @@ def export_merged(job: Job) -> None:
             f"The merged model's outputs differ from the adapters', so {path} was not written. "
             f"Use the adapters in {job.folder.path / 'model'} unmerged."
         )
+
+    embedding, head = _ends(base)
+    if head is not None and head.weight is not embedding.weight:  # Or loading would tie them again.
+        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
 
     # save_pretrained refuses some harmless settings of generation, so those are written apart.
     generation_config, base.generation_config = base.generation_config, GenerationConfig()
@@ -81,7 +88,7 @@ def _adapted_layers(base: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, module) for name, module in base.named_modules() if isinstance(module, LoraLayer))
 
 
-def _ends(base: Any) -> tuple[nn.Module, nn.Module]:
+def _ends(base: Any) -> tuple[Any, Any]:
     return base.get_input_embeddings(), base.get_output_embeddings()
 
 
@@ -97,7 +104,6 @@ def _untie_ends(base: Any) -> None:
     for layer in _tied_layers(base):
         own = layer.get_base_layer()
         own.weight = nn.Parameter(own.weight.detach().clone(), requires_grad=False)
-        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
 
 
 def _has_own_forward(kind: Any) -> bool:

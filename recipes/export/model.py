@@ -14,8 +14,14 @@ from recipes.output.folder import staged
 
 
 def export_model(job: Job, model: Any) -> None:
-    """The weights and the tokenizer appear in output_dir/model together, or not at all."""
-    path, world = job.folder.path / "model", job.world
+    path = job.folder.path / "model"
+    export_to(path, job, model)
+    job.log.say(f"The trained {'adapters are' if job.config.lora else 'model is'} in {path}")
+
+
+def export_to(path: Path, job: Job, model: Any) -> None:
+    """The weights and the tokenizer appear in `path` together, or not at all. Collective."""
+    world = job.world
     with ExitStack() as stack:
         with world.together():
             staging = stack.enter_context(staged(path)) if world.rank == 0 else path
@@ -24,14 +30,13 @@ def export_model(job: Job, model: Any) -> None:
             if world.rank == 0:
                 save_companions(job, model.generation_config, staging)
                 stack.close()
-    job.log.say(f"The trained {'adapters are' if job.config.lora else 'model is'} in {path}")
 
 
 def save_companions(job: Job, generation_config: Any, folder: Path) -> None:
     """What prompting the model needs: the tokenizer, the tokens to stop on, and any processor of images or audio."""
     job.tokenizer.save_pretrained(folder)
     save_generation_config(generation_config, folder)
-    for file in processor_files(job.config.model.name, download=False):
+    for file in processor_files(job.config.model, download=False):
         shutil.copyfile(file, folder / file.name)
 
 

@@ -121,7 +121,7 @@ def _explain(error: Exception) -> str:
         known = [str(key) for key in cause.parent_node if key not in ("hydra", "_target_")]
         if cause.key not in known:
             way_out = f"The keys there are {', '.join(known)}."
-            if str(cause.full_key).startswith(("model.config.", "optimizer.", "logger.")):
+            if str(cause.full_key).startswith(("model.config.", "optimizer.", "logger.", "lora.")):
                 way_out = f"To pass on a new option, write +{cause.full_key}=VALUE."
             return f"There is no key {cause.full_key}.{closest(cause.key, known)} {way_out}"
     if isinstance(error, OmegaConfBaseException):

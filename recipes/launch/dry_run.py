@@ -23,7 +23,7 @@ def dry_run(config: Config) -> str:
 def _plan(config: Config) -> str:
     model = build_empty(config.model, describe_model(config.model, offline=True))
     if config.lora is not None:
-        model = add_adapters(model, config.lora, config.seed)
+        model = add_adapters(model, config)
     plan = preview(
         model,
         config.policy,

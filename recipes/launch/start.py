@@ -16,6 +16,7 @@ from recipes.errors import RecipeError, Stopped, brief
 from recipes.job import Job, Recipe
 from recipes.launch.peers import ending_together
 from recipes.model.loading import describe_model, position_limit
+from recipes.model.lora_config import peft_config
 from recipes.model.tokenizer import load_tokenizer
 from recipes.model.widening import slow_dtypes, widened_products
 from recipes.output.folder import RunFolder
@@ -38,6 +39,8 @@ def run_job(recipe: Recipe, config: Config) -> None:
         folder = RunFolder(config, world)
         with world.together():
             check_optimizer(config.optimizer)
+            if config.lora is not None:
+                peft_config(config.lora)
             config = with_saved_length(config, folder.starts)
         tokenizer, data = load_data(config, world)
         _require_agreement(world, config, data)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from recipes.config import ModelConfig
 from recipes.errors import RecipeError, explained
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -14,8 +15,9 @@ _WAY_OUT = (
 
 
 @contextmanager
-def fetching(name: str) -> Iterator[None]:
+def fetching(config: ModelConfig) -> Iterator[None]:
     """Whatever goes wrong inside is reported as a fault of `model.name`."""
+    name = str(config.name)
     folder = Path(name)
     if not folder.is_dir() and (folder.is_absolute() or name.startswith(".") or name.count("/") > 1):
         raise RecipeError(f"model.name is {name!r}, and there is no such folder. Check the path.")
@@ -24,41 +26,59 @@ def fetching(name: str) -> Iterator[None]:
         way_out = "It holds adapters: use a merged model" if adapter else "Name a model's own folder"
         raise RecipeError(f"model.name is {name!r}, a folder with no config.json. {way_out}.")
     way_out = "Check the folder's files, model.config and model.attention." if folder.is_dir() else _WAY_OUT
-    with explained(f"model.name is {name!r}, which cannot be loaded", way_out, Exception):
+    at_revision = "" if config.revision is None else f" at model.revision {config.revision!r}"
+    problem = f"model.name is {name!r}, which cannot be loaded{at_revision}"
+    with explained(problem, way_out, Exception), asking_for_trust(config):
         yield
 
 
-def require_reachable(name: str) -> None:
+@contextmanager
+def asking_for_trust(config: ModelConfig) -> Iterator[None]:
+    """transformers' refusal names its own argument, and not our key."""
+    try:
+        yield
+    except ValueError as error:
+        if config.trust_remote_code or "trust_remote_code=True" not in str(error):
+            raise
+        raise RecipeError(
+            f"model.name is {config.name!r}, which needs Python code of its own. If you have read that code and "
+            "trust it, set model.trust_remote_code=true."
+        ) from error
+
+
+def require_reachable(name: str, revision: str | None = None, file: str = "config.json") -> None:
     """Ask once. Left to itself, transformers retries for a minute before it gives up on a model it lacks."""
     import huggingface_hub as hub
 
-    if not Path(name).is_dir() and hub.try_to_load_from_cache(name, "config.json") is None:
+    if not Path(name).is_dir() and hub.try_to_load_from_cache(name, file, revision=revision) is None:
         with suppress(hub.errors.HfHubHTTPError):  # the hub answered, and transformers explains its answers
-            hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=30)
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, file, revision=revision), timeout=30)
 
 
-def processor_files(name: str | None, *, download: bool) -> list[Path]:
+def processor_files(config: ModelConfig, *, download: bool) -> list[Path]:
     """The files with which a multimodal model prepares images, video or audio."""
     from transformers.utils.hub import cached_file
 
-    if name is None:
+    if config.name is None:
         return []
-    optional = {
+    options = {
+        "revision": config.revision,
+        "local_files_only": not download,
         "_raise_exceptions_for_missing_entries": False,
         "_raise_exceptions_for_connection_errors": False,
     }
-    found = [cached_file(name, file, local_files_only=not download, **optional) for file in _PROCESSOR_FILES]
+    found = [cached_file(config.name, file, **options) for file in _PROCESSOR_FILES]
     return [Path(file) for file in found if file]
 
 
-def weight_folder(name: str) -> Path | None:
+def weight_folder(config: ModelConfig) -> Path | None:
     """Download the model's safetensors files, without reading them. `None` if it has another format."""
     from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
-    optional = {"_raise_exceptions_for_missing_entries": False}
-    if file := cached_file(name, "model.safetensors", **optional):
+    options = {"revision": config.revision, "_raise_exceptions_for_missing_entries": False}
+    if file := cached_file(config.name, "model.safetensors", **options):
         return Path(file).parent
-    if index := cached_file(name, "model.safetensors.index.json", **optional):
-        get_checkpoint_shard_files(name, index)
+    if index := cached_file(config.name, "model.safetensors.index.json", **options):
+        get_checkpoint_shard_files(config.name, index, revision=config.revision)
         return Path(index).parent
     return None

@@ -16,13 +16,14 @@ from recipes.errors import RecipeError, explained
 from recipes.job import Job
 from recipes.model.activations import checkpoint_blocks
 from recipes.model.compiled import compile_blocks
-from recipes.model.hub import fetching, processor_files, require_reachable, weight_folder
+from recipes.model.hub import asking_for_trust, fetching, processor_files, require_reachable, weight_folder
 
 
-def load_model(job: Job) -> tuple[Any, Path | None]:
+def load_model(job: Job, *, whole: bool = False) -> tuple[Any, Path | None]:
     """The model, and the `weights` to give `wrap_model` if its parameters are on the meta device.
 
-    Weights keep the checkpoint's own dtype: dither must see that they arrived in 16 bits.
+    Weights keep the checkpoint's own dtype: dither must see that they arrived in 16 bits. With `whole`,
+    every rank loads them now, for a caller that needs their values before wrapping.
     """
     config, name = job.config, job.config.model.name
     torch.manual_seed(config.seed)
@@ -31,15 +32,21 @@ def load_model(job: Job) -> tuple[Any, Path | None]:
         if name is None:
             model, weights = build(config.model, description), None
         else:
-            model, weights = _load(job, name, description)
+            model, weights = _load(job, description, whole)
         _check_fit(job, model)
         add_stop_tokens(model.generation_config, job.data.stop_ids)
+    return model, weights
+
+
+def prepare_blocks(job: Job, model: Any) -> None:
+    """Compile and checkpoint the blocks. This comes after adapters, which may copy blocks."""
+    config = job.config
+    with job.world.together():
         _check_offload(config.activations, job.world.device)
         if blocks := _blocks_to_compile(config, model):
             compile_blocks(blocks, config.activations)
         else:
             checkpoint_blocks(model, config.activations)
-    return model, weights
 
 
 def add_stop_tokens(generation_config: Any, stop_ids: tuple[int, ...]) -> None:
@@ -59,9 +66,11 @@ def describe_model(config: ModelConfig, *, offline: bool = False) -> Any:
         with explained("model.config is refused", "Check its values.", Exception):
             return AutoConfig.for_model(**changes)
     changes.pop("model_type", None)
-    with fetching(config.name):
-        require_reachable(config.name)
-        description, unknown = AutoConfig.from_pretrained(config.name, return_unused_kwargs=True, **changes)
+    with fetching(config):
+        require_reachable(config.name, config.revision)
+        description, unknown = AutoConfig.from_pretrained(
+            config.name, return_unused_kwargs=True, **config.hub_options, **changes
+        )
     if unknown := [key for key in unknown if key in changes]:
         raise RecipeError(f"model.config has {some(unknown)}, which {config.name}'s config lacks. Remove it.")
     return description
@@ -71,9 +80,21 @@ def build(config: ModelConfig, description: Any) -> Any:
     """With random weights."""
     from transformers import AutoModelForCausalLM
 
+    options = {"attn_implementation": config.attention, "trust_remote_code": config.trust_remote_code}
+    if config.trust_remote_code and _fetches_code(description):
+        options["code_revision"] = config.revision
     way_out = "Check model.name, model.config and model.attention."
-    with explained("The model cannot be built", way_out, ValueError, ImportError):
-        return AutoModelForCausalLM.from_config(description, attn_implementation=config.attention)
+    with explained("The model cannot be built", way_out, ValueError, ImportError), asking_for_trust(config):
+        return AutoModelForCausalLM.from_config(description, **options)
+
+
+def _fetches_code(description: Any) -> bool:
+    """Whether `from_config` will fetch the model's class. Only then does it take a revision for that."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    known = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(description), None)
+    is_fetched_already = known is not None and not known.__module__.startswith("transformers.")
+    return "AutoModelForCausalLM" in getattr(description, "auto_map", ()) and not is_fetched_already
 
 
 def build_empty(config: ModelConfig, description: Any) -> Any:
@@ -87,36 +108,39 @@ def build_empty(config: ModelConfig, description: Any) -> Any:
         return build(config, description)
 
 
-def _load(job: Job, name: str, description: Any) -> tuple[Any, Path | None]:
+def _load(job: Job, description: Any, whole: bool) -> tuple[Any, Path | None]:
     from transformers import GenerationConfig
 
-    model = build_empty(job.config.model, description)
-    with fetching(name):
-        folder = weight_folder(name)
+    config = job.config.model
+    model = build_empty(config, description)
+    with fetching(config):
+        folder = weight_folder(config)
         if description.sub_configs:  # The export copies them, and should not depend on the network then.
-            processor_files(name, download=True)
+            processor_files(config, download=True)
     stored = {}
     if folder is not None and not getattr(description, "quantization_config", None):
         with contextlib.suppress(PolicyError):  # if the files are at fault, from_pretrained will say so
             stored = find_stored(folder, model)
     first_names = dict(model.named_parameters()) | dict(model.named_buffers())
-    if all(key in stored for key in model.state_dict() if key in first_names):
+    if not whole and all(key in stored for key in model.state_dict() if key in first_names):
         with contextlib.suppress(OSError):  # many models have none
-            model.generation_config = GenerationConfig.from_pretrained(name)
+            model.generation_config = GenerationConfig.from_pretrained(config.name, revision=config.revision)
         return model, folder
     if job.config.backend.name in ("fsdp1", "fsdp2"):
-        job.log.say(f"Only transformers can read {name}'s weights, so each rank loads them whole.")
+        reason = "The adapters start from" if whole else "Only transformers can read"
+        job.log.say(f"{reason} {config.name}'s weights, so each rank loads them whole.")
     # "auto" believes config.json, which does not always agree with the files.
     dtype = max(stored.values(), key=lambda entry: math.prod(entry.shape)).dtype if stored else "auto"
-    return _load_whole(job.config.model, name, description, dtype), None
+    return _load_whole(config, description, dtype), None
 
 
-def _load_whole(config: ModelConfig, name: str, description: Any, dtype: torch.dtype | str) -> Any:
+def _load_whole(config: ModelConfig, description: Any, dtype: torch.dtype | str) -> Any:
     from transformers import AutoModelForCausalLM
 
-    with fetching(name):
+    with fetching(config):
         model, report = AutoModelForCausalLM.from_pretrained(
-            name,
+            config.name,
+            **config.hub_options,
             config=description,
             dtype=dtype,
             attn_implementation=config.attention,
@@ -126,7 +150,7 @@ def _load_whole(config: ModelConfig, name: str, description: Any, dtype: torch.d
         )
     if lacking := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise RecipeError(
-            f"{name} has no weights that fit {some(lacking, 3)}, which would start random. "
+            f"{config.name} has no weights that fit {some(lacking, 3)}, which would start random. "
             "Name a causal language model, and leave out any model= or model.config that changes its shape."
         )
     return model

@@ -25,10 +25,10 @@ def load_tokenizer(config: ModelConfig, chat_template: str | None = None) -> Any
     if config.name is None:
         tokenizer = byte_tokenizer()
     else:
-        with fetching(config.name):
-            require_reachable(config.name)
+        with fetching(config):
+            require_reachable(config.name, config.revision)
             # Mistral's own format has no Jinja template to find targets with.
-            tokenizer = AutoTokenizer.from_pretrained(config.name, mistral_format=False)
+            tokenizer = AutoTokenizer.from_pretrained(config.name, mistral_format=False, **config.hub_options)
         # Without its files, transformers makes an empty tokenizer of the model's kind.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise RecipeError(f"model.name is {config.name!r}, which has no tokenizer. Save one beside it.")
@@ -79,7 +79,9 @@ def _template_of_model(name: str, setting: str) -> Any:
 
     with explained(f"{setting}, which is no file, nor a model that loads", "Check the name.", Exception):
         require_reachable(name)
-        return AutoTokenizer.from_pretrained(name, mistral_format=False).chat_template
+        return AutoTokenizer.from_pretrained(
+            name, mistral_format=False, trust_remote_code=False
+        ).chat_template
 
 
 def byte_tokenizer() -> Any:

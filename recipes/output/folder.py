@@ -16,6 +16,8 @@ from recipes.errors import RecipeError, writing
 from recipes.output import disk
 from recipes.output.ownership import Ownership
 
+BEST_RECORD = "best/best.json"
+
 
 class RunFolder:
     """Where a run writes. It deletes and overwrites only what a run has written.
@@ -111,6 +113,15 @@ class RunFolder:
                 f"{self.path} holds a finished run's model, and no checkpoint. Delete it, or give another "
                 "output_dir."
             )
+        if (
+            self._config.keep_best
+            and not own
+            and self._config.resume is not True
+            and (self.path / BEST_RECORD).exists()
+        ):
+            raise RecipeError(
+                f"{self.path} holds an earlier run's best model. Move it away, or give another output_dir."
+            )
 
     def _refuse_foreign_files(self, resuming: bool) -> None:
         """An earlier run's config.yaml tells which of the names that this run will write are a run's."""
@@ -126,6 +137,8 @@ class RunFolder:
             unclaimed.append("merged")
         if config.lora and config.model.name is None and not has_saved_a_base:
             unclaimed.append("base")
+        if config.keep_best and not (earlier.get("keep_best") or (self.path / BEST_RECORD).exists()):
+            unclaimed.append("best")
         for name in unclaimed:
             if (self.path / name).exists():
                 raise RecipeError(

@@ -1,4 +1,4 @@
-"""What a run tells: the terminal, metrics.jsonl, summary.json and wandb. Only rank 0 speaks."""
+"""What a run tells: the terminal, metrics.jsonl, summary.json and the tracker. Only rank 0 speaks."""
 
 import atexit
 import json
@@ -16,7 +16,7 @@ from precisionwrap.tools import Group
 from recipes.config import Config
 from recipes.errors import RecipeError, is_failure, writing
 from recipes.output.folder import write_config
-from recipes.output.tracker import Tracker
+from recipes.output.trackers import TRACKERS
 
 
 class Log:
@@ -26,7 +26,7 @@ class Log:
         self._folder, self._config, self._speaks = folder, config, world.rank == 0
         self._file: IO[str] | None = None
         self._bar: tqdm | None = None
-        self.tracker = Tracker(config, folder)
+        self.tracker = TRACKERS[config.logger.name](config, folder)
 
     def __enter__(self) -> Self:
         return self
@@ -60,7 +60,7 @@ class Log:
                 if checkpoint is not None:
                     file.writelines(_history(checkpoint.parent.parent / path.name, done))
             self._file = staging.replace(path).open("a", buffering=1)
-        self.tracker.start(run_id, table)
+        self.tracker.start(done, run_id, table)
         # A batch system's log file gets a line now and then, not ten a second.
         interval = 0.1 if sys.stderr.isatty() else 10
         self._bar = tqdm(total=steps, initial=done, unit="step", mininterval=interval, dynamic_ncols=True)
@@ -81,6 +81,7 @@ class Log:
         if self._file is not None:
             with writing(self._folder / "metrics.jsonl"):
                 os.fsync(self._file.fileno())
+            self.tracker.flush()
 
     def end_steps(self) -> None:
         if self._bar is not None:

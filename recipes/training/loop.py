@@ -12,12 +12,15 @@ from torch import Tensor, nn
 
 import precisionwrap as pw
 from recipes.data.batches import Batch, Collator, Row, count_targets, count_tokens
+from recipes.export.best import BestModel
 from recipes.job import Job
 from recipes.loss.chunked import ChunkedLoss
 from recipes.loss.probes import require_isolation, without_float8
 from recipes.training import progress
 from recipes.training.fingerprint import Fingerprint
+from recipes.training.flops import FlopCounter
 from recipes.training.lost_updates import LostUpdatesWatch
+from recipes.training.profiling import profiled_if_asked, require_step_to_profile
 from recipes.training.report import Report, exact_sum, gather_report
 from recipes.training.reproducible import deterministic_kernels, require_constant_buffers
 from recipes.training.saving import Saver
@@ -39,6 +42,8 @@ class Loop:
         self.job, self.model, self.loss, self.optimizer = job, model, loss, optimizer
         self.collate = Collator(job.data.pad_id, job.world, job.config.batch_size, job.data.max_width)
         self._saver = Saver(job, model, optimizer)
+        self._best = BestModel(job, model) if job.config.keep_best else None
+        self._count_flops = FlopCounter(model)
         self._lost = LostUpdatesWatch(job.config, model)
         self._fingerprint = Fingerprint(model, job.world.device) if job.config.policy.reproducible else None
 
@@ -51,6 +56,7 @@ class Loop:
         now, run_id = progress.resume(job, self.model, self.optimizer)
         end = progress.last_position(job, now)
         steps = now.step + math.ceil((end - now.position) / job.config.global_batch)
+        require_step_to_profile(job, steps)
         if now.step == 0:
             now.held_out_before = self._held_out("before training")
 
@@ -67,6 +73,7 @@ class Loop:
 
         if held_out is None:
             held_out = self._held_out("after training")
+            self._offer_as_best(now.step, held_out)
         self._saver.stop_if_asked(now)
         job.folder.require_still_ours()
         summary = {
@@ -74,6 +81,8 @@ class Loop:
             "held_out_loss_before": now.held_out_before,
             "held_out_loss_after": held_out,
         }
+        if self._best is not None:
+            summary |= self._best.summary()
         with job.world.together():
             job.log.summarise(summary)
 
@@ -85,12 +94,14 @@ class Loop:
         now.step += 1
         rows = self.job.data.rows(start, now.position)
 
-        metrics = self.step(rows, now.step, steps)
+        with profiled_if_asked(self.job, now.step):
+            metrics = self.step(rows, now.step, steps)
         metrics["epoch"] = now.position / len(data)
         held_out = self._held_out(f"after step {now.step}") if is_due(now.step, config.eval_every) else None
         if held_out is not None:
             metrics["held_out_loss"] = held_out
         self.job.log.step(metrics)
+        self._offer_as_best(now.step, held_out)
         return held_out
 
     def step(self, rows: Sequence[Row], step: int, steps: int) -> dict[str, Any]:
@@ -118,6 +129,7 @@ class Loop:
             "grad_norm": outcome.grad_norm,
             "lr": rate,
             "tokens_per_second": sum(map(count_tokens, rows)) / seconds,
+            "tflops": self._count_flops(rows) / seconds / self.job.world.size / 1e12,
             "peak_memory_gib": report.peak_gib,
             "skipped": outcome.skipped,
         }
@@ -181,6 +193,10 @@ class Loop:
         if loss is not None:
             self.job.log.say(f"Held-out loss {when}: {loss:.4f}")
         return loss
+
+    def _offer_as_best(self, step: int, held_out: float | None) -> None:
+        if self._best is not None and held_out is not None:
+            self._best.offer(step, held_out)
 
     def _share(self, rows: Sequence[Row], micro_batches: int = 0) -> list[Batch]:
         if self.job.config.policy.reproducible:

@@ -19,7 +19,7 @@ def learning_rate(config: Config, step: int, steps: int) -> float:
         return config.optimizer.lr * step / warmup
     done = (step - 1 - warmup) / (steps - warmup)
     decay = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
-    return config.optimizer.lr * decay[config.schedule]
+    return config.min_lr + (config.optimizer.lr - config.min_lr) * decay[config.schedule]
 
 
 def set_learning_rate(optimizer: Optimizer, rate: float) -> None:

@@ -1,6 +1,6 @@
 """The full fine-tune beside Trainer and trl's SFTTrainer: the same model, rows, order, optimizer and precision.
 
-    python -m scripts.benchmarks.trainer gsm8k/train.jsonl [speed] [short] [memory] [curves]
+    python -m scripts.benchmarks.trainer gsm8k/train.jsonl [speed] [share] [short] [demo] [memory] [curves]
 
 Their `bf16=True` is fp32 weights under autocast, which is our `bf16_autocast`. Each run has a process
 of its own. Tokens are real ones, never padding, and steps are timed from the end of one to the end of the
@@ -188,6 +188,8 @@ def compare_speeds(sides: dict[str, tuple], job: list[str], args: argparse.Names
 def sides_at(args: argparse.Namespace) -> dict[str, tuple]:
     """The runs to compare, all in one precision."""
     sides = {"SFTTrainer": sft_trainer, "Trainer": trainer, "the recipe": ours}
+    if args.skip_trainer:
+        del sides["Trainer"]
     return {name: (side, f"policy={args.policy}") for name, side in sides.items()}
 
 
@@ -195,6 +197,40 @@ def speed(job: list[str], args: argparse.Namespace) -> None:
     """At SFTTrainer's defaults: rows of 1,024 tokens, and recomputed blocks."""
     with long_rows(args.data, 1024) as rows:
         compare_speeds(sides_at(args), [*job, *rows, "activations=recompute"], args)
+
+
+def share(job: list[str], args: argparse.Namespace) -> None:
+    """Of the recipe's step under `speed`, on a CPU: what is left is all that any trainer could save."""
+    from recipes.full_finetune import main
+
+    with long_rows(args.data, 1024) as rows, tempfile.TemporaryDirectory() as folder:
+        overrides = [
+            *job,
+            *rows,
+            f"policy={args.policy}",
+            "activations=recompute",
+            "max_steps=2",
+            "profile=2",
+        ]
+        overrides += ["dataset.held_out=0", "sample_tokens=0", f"output_dir={folder}"]
+        with (
+            mock.patch.object(sys, "argv", ["full_finetune", *overrides]),
+            contextlib.redirect_stdout(sys.stderr),
+        ):
+            main()
+        events = json.loads(next(Path(folder).glob("profile*")).read_text())["traceEvents"]
+    operations = [event for event in events if event.get("cat") == "cpu_op"]
+    step = max(event["ts"] + event["dur"] for event in operations) - min(event["ts"] for event in operations)
+    parts = {"matrix products": ("aten::mm", "aten::addmm", "aten::bmm"), "attention": ("aten::_scaled_dot",)}
+    for part, names in parts.items():
+        time_in_part = sum(event["dur"] for event in operations if event["name"].startswith(names))
+        print(f"{part}: {time_in_part / step:.0%} of a step of {step / 1e6:.1f} s")
+
+
+def demo(job: list[str], args: argparse.Namespace) -> None:
+    """The steps of the README's job, which reads no file, in fp32 and in bf16."""
+    sides = {policy: (ours, f"policy={policy}") for policy in ("fp32", "fp32_master")}
+    compare_speeds(sides, [*job, "dataset.path=null"], args)
 
 
 def short(job: list[str], args: argparse.Namespace) -> None:
@@ -230,7 +266,7 @@ def curves(job: list[str], args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, short, memory, curves)}
+    parts = {part.__name__: part for part in (speed, share, short, demo, memory, curves)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="JSON Lines of questions and answers")
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
@@ -239,8 +275,9 @@ def main() -> None:
         "--policy",
         choices=("bf16_autocast", "fp32"),
         default="bf16_autocast",
-        help="for the speeds; where bf16 is emulated, that is all that it measures",
+        help="for the speeds; on a CPU without bf16, only the recipe widens its products, so compare in fp32",
     )
+    parser.add_argument("--skip-trainer", action="store_true", help="time only SFTTrainer and the recipe")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()

@@ -124,6 +124,29 @@ MISTAKES = {
     "+model.config.hidden_size=64": "no weights that fit",
     "+model.config.max_position_embeddings=16": "Set max_seq_len=16",
     "model=tiny model.name=null model.config.vocab_size=16": "the model has 16 embeddings",
+    "min_lr=-1": "min_lr is -1. Use a number, 0 or more",
+    "min_lr=1": "above optimizer.lr",
+    "min_lr=1e-6 schedule=constant": "never falls",
+    "keep_best=yes": "keep_best is 'yes'. Use true or false",
+    "keep_best=true": "Set eval_every",
+    "keep_best=true eval_every=1 dataset.held_out=0": "no example is held out",
+    "profile=true": "profile is True. Use a whole number",
+    "profile=3 max_steps=2": "the run has 2 steps",
+    "logger=tensorboard +logger.project=a": "no option project",
+    "model.revision=v1": "only a model on the hub",
+    "model.revision=1.10": "in quotes",
+    "model.trust_remote_code=yes": "Use true or false",
+    "lora.use_dora=true": "write +lora.use_dora=VALUE",
+    "+lora.usedora=true": 'Closest: "use_dora"',
+    "+lora.bias=some": "lora.bias is 'some'",
+    "+lora.modules_to_save=[lmhead]": 'Closest: "lm_head"',
+    "+lora.init_lora_weights=eva": "name it in lora.adapter",
+    "+lora.task_type=SEQ_CLS": "set by the recipe",
+    "+lora.use_dora=true +lora.lora_bias=true": "peft refuses",
+    "+lora.lora_bias=true lora.merge=true": "lora.merge=false",
+    "lora.rank=4 +lora.r=8": "one setting",
+    "lora.adapter=absent": "no folder with an adapter_config.json",
+    "lora.adapter=absent lora.rank=4": "brings its own settings",
     "resume=true": "Give output_dir",
     "resume=absent": "neither a checkpoint",
     "output_dir=/dev/null/out": "cannot be written",
@@ -134,7 +157,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_ends_with_one_short_line(base, mistake):
-    recipe = "lora_finetune" if mistake.startswith("lora") else "full_finetune"
+    recipe = "lora_finetune" if "lora." in mistake else "full_finetune"
     error = run(None, f"{base} {mistake}", recipe).error
     assert MISTAKES[mistake] in error
     assert "\n" not in error and len(error) < 600

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from recipes.config import Config
+from recipes.config import Config, LoraConfig, ModelConfig
 from tests.recipes.conftest import read_examples
 from tests.recipes.runs import ROOT, run
 
@@ -15,7 +15,7 @@ def blocks(page, language):
 
 
 def commands(block):
-    return re.findall(r"-m recipes\.(\w+) (.*)", block.replace("\\\n", " "))
+    return re.findall(r"(?:-m recipes\.|precisionwrap )(\w+_finetune) (.*)", block.replace("\\\n", " "))
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,9 @@ def test_commands(tmp_path, data, block):
     shutil.copy(data, tmp_path / "train.jsonl")
     assert commands(block)
     for recipe, arguments in commands(block):
-        if "model=tiny" not in arguments:  # it needs the hub or many ranks, so it is only planned
+        if not re.search(
+            r"model=tiny|model.name=\S+/base", arguments
+        ):  # it needs the hub or many ranks, so it is only planned
             arguments += " model=llama3_1_8b nproc=16 dry_run=true"
         elif "nproc=" in arguments:  # starting ranks is slow, and has tests of its own
             arguments += " dry_run=true"
@@ -42,4 +44,8 @@ def test_the_forms_shown_are_one_example(tmp_path):
 
 def test_every_key_is_described():
     page = (ROOT / "docs" / "recipes.md").read_text()
-    assert [key for key in Config.model_fields if f"`{key}`" not in page] == []
+    keys = Config.model_fields.keys() - {"lora"}
+    keys |= {f"model.{key}" for key in ModelConfig.model_fields}
+    keys |= {f"lora.{key}" for key in LoraConfig.model_fields}
+    first_cells = re.findall(r"(?m)^\|([^|]*)\|", page)
+    assert keys - set(re.findall(r"`([\w.]+)`", " ".join(first_cells))) == set()

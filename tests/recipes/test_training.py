@@ -95,6 +95,7 @@ def test_epochs_end_with_a_short_step_and_own_held_out_file(tmp_path, base, data
     [
         ("schedule=linear warmup=2", [0.5, 1, 1, 2 / 3, 1 / 3]),
         ("schedule=cosine warmup=0.4", [0.5, 1, 1, 0.75, 0.25]),
+        ("schedule=linear warmup=2 min_lr=4e-4", [0.5, 1, 1, 0.8, 0.6]),
     ],
 )
 def test_schedules(tmp_path, base, settings, rates):

@@ -1,0 +1,2 @@
+# Events in output_dir/tensorboard, tagged as in metrics.jsonl.
+name: tensorboard

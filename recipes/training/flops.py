@@ -1,0 +1,66 @@
+"""The metric `tflops`: the model's floating-point operations, counted from its shapes.
+
+It counts the matrix products of forward and backward, as in appendix B of the PaLM paper. Recomputation is left
+out, so the figure divided by a device's peak is the model FLOPs utilisation.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from precisionwrap.tools import shards_of
+from recipes.data.batches import Row, count_targets, count_tokens
+
+
+class FlopCounter:
+    """Make it from a wrapped transformers model, and call it with a step's rows."""
+
+    def __init__(self, model: Any) -> None:
+        config, decoder, head = (
+            model.config.get_text_config(),
+            model.get_decoder(),
+            model.get_output_embeddings(),
+        )
+        in_head = set() if head is None else set(head.parameters())
+        # A lookup multiplies nothing, and a vision tower, which lies outside the decoder, does not run.
+        tables = [module for module in decoder.modules() if isinstance(module, nn.Embedding)]
+        in_blocks = set(decoder.parameters()) - {param for table in tables for param in table.parameters()}
+
+        self._per_token = self._per_target = 0.0
+        for shard in shards_of(model):
+            if len(shard.shape) < 2:
+                continue
+            # A multiply-add in forward, one for the input's gradient, and one for the weight's if it has one.
+            flops: float = (6 if shard.plan.trainable else 4) * shard.shape.numel()
+            if shard.param in in_head:
+                self._per_target += flops  # The chunked loss makes logits for targets alone.
+            elif shard.param in in_blocks:
+                self._per_token += flops * (_share_of_experts(config) if ".experts." in shard.name else 1)
+        self._per_pair_of_tokens = 12 * _attention_width(config)
+
+    def __call__(self, rows: Sequence[Row]) -> float:
+        pairs = sum(len(tokens.ids) ** 2 for row in rows for tokens in row)
+        return (
+            self._per_token * sum(map(count_tokens, rows))
+            + self._per_target * count_targets(rows)
+            + self._per_pair_of_tokens * pairs
+        )
+
+
+def _share_of_experts(config: Any) -> float:
+    """That each token is routed to."""
+    names = ("num_local_experts", "n_routed_experts", "num_experts")
+    experts = next((getattr(config, name) for name in names if getattr(config, name, None)), None)
+    chosen = getattr(config, "num_experts_per_tok", None)
+    return chosen / experts if isinstance(chosen, int) and isinstance(experts, int) else 1
+
+
+def _attention_width(config: Any) -> int:
+    """Heads times their size, summed over the layers that have attention. A recurrent model has none."""
+    heads = getattr(config, "num_attention_heads", None)
+    if not isinstance(heads, int) or not heads:
+        return 0
+    kinds = getattr(config, "layer_types", None) or ["attention"] * getattr(config, "num_hidden_layers", 0)
+    layers = sum("attention" in kind and kind != "linear_attention" for kind in kinds)
+    return layers * heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads)
