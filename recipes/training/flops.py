@@ -27,6 +27,7 @@ class FlopCounter:
         tables = [module for module in decoder.modules() if isinstance(module, nn.Embedding)]
         in_blocks = set(decoder.parameters()) - {param for table in tables for param in table.parameters()}
 
+        routed = _share_of_experts(config)
         self._per_token = self._per_target = 0.0
         for shard in shards_of(model):
             if len(shard.shape) < 2:
@@ -36,7 +37,7 @@ class FlopCounter:
             if shard.param in in_head:
                 self._per_target += flops  # The chunked loss makes logits for targets alone.
             elif shard.param in in_blocks:
-                self._per_token += flops * (_share_of_experts(config) if ".experts." in shard.name else 1)
+                self._per_token += flops * (routed if ".experts." in shard.name else 1)
         self._per_pair_of_tokens = 12 * _attention_width(config)
 
     def __call__(self, rows: Sequence[Row]) -> float:
@@ -48,19 +49,36 @@ class FlopCounter:
         )
 
 
+def _layer_configs(config: Any) -> list[Any]:
+    """One for each layer. Where layers differ, as Gemma 4's do, the model's own config refuses to name a size."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config] * getattr(config, "num_hidden_layers", 1)
+
+
+def _size(config: Any, *names: str) -> int:
+    """The first of these that the config has, or 0. Architectures name the same size differently."""
+    sizes = (getattr(config, name, None) for name in names)
+    return next((size for size in sizes if isinstance(size, int) and size > 0), 0)
+
+
 def _share_of_experts(config: Any) -> float:
     """That each token is routed to."""
-    names = ("num_local_experts", "n_routed_experts", "num_experts")
-    experts = next((getattr(config, name) for name in names if getattr(config, name, None)), None)
-    chosen = getattr(config, "num_experts_per_tok", None)
-    return chosen / experts if isinstance(chosen, int) and isinstance(experts, int) else 1
+    for layer in _layer_configs(config):
+        experts = _size(layer, "num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
+        chosen = _size(layer, "num_experts_per_tok", "top_k_experts", "moe_topk")
+        if experts and chosen:
+            return chosen / experts
+    return 1
 
 
 def _attention_width(config: Any) -> int:
     """Heads times their size, summed over the layers that have attention. A recurrent model has none."""
-    heads = getattr(config, "num_attention_heads", None)
-    if not isinstance(heads, int) or not heads:
-        return 0
-    kinds = getattr(config, "layer_types", None) or ["attention"] * getattr(config, "num_hidden_layers", 0)
-    layers = sum("attention" in kind and kind != "linear_attention" for kind in kinds)
-    return layers * heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads)
+    layers = _layer_configs(config)
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(layers)
+    width = 0
+    for layer, kind in zip(layers, kinds, strict=False):
+        has_attention = kind != "linear_attention" and ("attention" in kind or "hybrid" in kind)
+        if has_attention and (heads := _size(layer, "num_attention_heads")):
+            width += heads * (_size(layer, "head_dim") or _size(layer, "hidden_size") // heads)
+    return width

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.flop_counter import FlopCounterMode
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import precisionwrap as pw
 from recipes.data.tokens import Tokens
 from recipes.training.flops import FlopCounter
+from tests.architectures import tiny_config
 from tests.recipes.conftest import save_model, write_pairs
 from tests.recipes.reference import HELD_OUT, mean_loss
 from tests.recipes.runs import assert_same_weights, run, run_all
@@ -108,6 +110,18 @@ def test_flops_are_what_torch_counts(kind, settings, frozen):
     rows = [[Tokens(row.numpy(), np.ones(24, bool))] for row in ids]
     assert FlopCounter(pw.wrap_model(model, "fp32"))(rows) == pytest.approx(
         counter.get_total_flops(), rel=1e-3
+    )
+
+
+def test_flops_are_counted_where_layers_differ_in_size():
+    config = tiny_config(transformers.CONFIG_MAPPING["gemma4_text"])
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    ids = torch.randint(3, 100, (2, 24))
+    with FlopCounterMode(display=False) as counter:
+        model(ids, labels=ids).loss.backward()
+    rows = [[Tokens(row.numpy(), np.ones(24, bool))] for row in ids]
+    assert FlopCounter(pw.wrap_model(model, "fp32"))(rows) == pytest.approx(
+        counter.get_total_flops(), rel=1e-2
     )
 
 
