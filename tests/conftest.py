@@ -10,6 +10,8 @@ from hypothesis import settings
 from tests import set_survivors_aside
 from tests.ranks import TIMEOUT, WAYS_TO_SHARE, Ranks
 
+pytest_plugins = ["tests.tiers"]
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 os.environ.setdefault("WANDB_MODE", "offline")
