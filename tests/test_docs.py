@@ -14,6 +14,7 @@ from precisionwrap.policy.sources import preset_names
 from tests.zoo import LLAMA, ids
 
 ROOT = Path(__file__).parents[1]
+ROOTS = (ROOT, ROOT / "precisionwrap", ROOT / "recipes")  # where the paths in a page start
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # The tests of the doctor and of the recipes run those pages.
 TESTED_ELSEWHERE = ("doctor", "recipes", "data")
@@ -82,6 +83,8 @@ def test_the_other_references_name_all_that_there_is():
 )
 def test_the_files_that_a_page_names_exist(page):
     text = page.read_text()
-    paths = re.findall(r"(?<![\w./~-])(?:scripts|tests|examples|conf|precisionwrap|recipes)/[\w./-]*\w", text)
+    folders = {path.name for root in ROOTS for path in root.iterdir() if (path / "__init__.py").exists()}
+    folders |= {"conf", "docs", "examples"}
+    paths = re.findall(rf"(?<![\w./~-])(?:{'|'.join(folders)})/[\w./-]*\w", text)
     paths += [f"{name.replace('.', '/')}.py" for name in re.findall(r"\bscripts\.[\w.]*\w", text)]
-    assert [path for path in paths if not (ROOT / path).exists()] == []
+    assert [path for path in paths if not any((root / path).exists() for root in ROOTS)] == []
