@@ -5,6 +5,7 @@ Where there are fewer GPUs than ranks, the ranks share them, in one of two ways:
 - `nccl`: each rank claims to be a node of its own, so NCCL accepts it and talks over loopback sockets. The
   collectives, and their streams, are the ones that users get.
 - `gloo`: it copies each tensor through the host. It lacks some of the collectives that DTensor calls.
+  A lone rank then uses it too, so the tests run where NCCL does not start.
 """
 
 import datetime
@@ -101,7 +102,7 @@ def _serve(rank, size, share, folder, pipe):
     if _must_share(size):
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
     dist.init_process_group(
-        share if _must_share(size) else dist.get_default_backend_for_device(accelerator or "cpu"),
+        "gloo" if share == "gloo" else dist.get_default_backend_for_device(accelerator or "cpu"),
         init_method=f"file://{folder}/store",
         rank=rank,
         world_size=size,

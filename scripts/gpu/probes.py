@@ -1,15 +1,28 @@
-"""What check_gpu asks of the machine: `machine`, or `share WAY`."""
+"""What check_gpu asks of the machine: `machine`, `nccl`, `share WAY`, `job FOLDER SIZE` or `on-gloo MODULE ARGS`."""
 
 import importlib.metadata
+import json
 import os
 import platform
+import runpy
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-PACKAGES = ("triton", "torchao", "transformers", "peft", "accelerate", "lightning", "hydra-core", "pytest")
+PACKAGES = (
+    "triton",
+    "torchao",
+    "transformers",
+    "peft",
+    "accelerate",
+    "lightning",
+    "trl",
+    "hydra-core",
+    "pytest",
+)
 
 
 def machine() -> None:
@@ -20,13 +33,57 @@ def machine() -> None:
     else:
         print("- GPU: none")
     print(f"- {os.cpu_count()} cores, Python {platform.python_version()}, torch {torch.__version__}")
-    try:
-        print("-", ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES))
-    except importlib.metadata.PackageNotFoundError as missing:
-        sys.exit(
-            f"{missing.name} is missing. See docs/measurements.md for what to install, and scripts/gpu/gather_wheels."
-        )
+    print("-", ", ".join(map(_with_version, PACKAGES)))
     import transformers.models.llama.modeling_llama  # noqa: F401  (a cold disk is read here, and not on a benchmark's time)
+
+
+def _with_version(package: str) -> str:
+    try:
+        return f"{package} {importlib.metadata.version(package)}"
+    except importlib.metadata.PackageNotFoundError:
+        return f"no {package}"
+
+
+def nccl() -> None:
+    """Whether NCCL starts at all. torch's DDP and FSDP need a process group even for one rank."""
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    dist.all_reduce(torch.ones(1, device="cuda"))
+    torch.cuda.synchronize()
+    dist.destroy_process_group()
+
+
+def on_gloo(module: str, *arguments: str) -> None:
+    """Run a benchmark as the one rank of a gloo group, where NCCL does not start."""
+    dist.init_process_group("cpu:gloo,cuda:gloo", store=dist.HashStore(), rank=0, world_size=1)
+    sys.argv[1:] = arguments
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+def job(folder: str, size: str) -> None:
+    """A random model that reads bytes, and a file to train it on. `full` has the shape of Llama 3.2 1B."""
+    import transformers
+
+    from recipes.model.tokenizer import byte_tokenizer
+
+    vocabulary, hidden, layers = {"full": (128_256, 2048, 16), "tiny": (272, 256, 1)}[size]
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=hidden,
+        intermediate_size=4 * hidden,
+        num_hidden_layers=layers,
+        num_attention_heads=hidden // 64,
+        num_key_value_heads=hidden // 256,
+        tie_word_embeddings=True,
+        bos_token_id=0,
+        eos_token_id=1,
+    )
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    tokenizer = byte_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token  # Trainer's collator asks for one
+    tokenizer.save_pretrained(folder)
+    records = [{"question": f"What is {n} squared?", "answer": f"It is {n * n}."} for n in range(200)]
+    Path(folder, "train.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
 def share(way: str) -> None:
@@ -84,4 +141,5 @@ def time_all_reduce(count: int = 50) -> float:
 
 
 if __name__ == "__main__":
-    {"machine": machine, "share": share}[sys.argv[1]](*sys.argv[2:])
+    probes = {"machine": machine, "nccl": nccl, "share": share, "job": job, "on-gloo": on_gloo}
+    probes[sys.argv[1]](*sys.argv[2:])
