@@ -147,3 +147,27 @@ def test_it_says_how_gradients_are_added_and_bounded():
     assert "added in float32, in the order of their micro-batches, each bounded by 2 times its" in table
     assert "not clipped" not in table
     assert "not clipped" in preview(nn.Linear(8, 8), pw.Policy(clip={"max_norm": None}), "single", 1)
+
+
+def test_torchs_switches_for_products_are_shown(monkeypatch, request):
+    def switch(owner, name, value):
+        before = getattr(owner, name)
+        request.addfinalizer(lambda: setattr(owner, name, before))
+        setattr(owner, name, value)
+
+    def products(policy, device):
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(device))
+        lines = preview(torch.nn.Linear(2, 2), policy, "ddp", 2).splitlines()
+        return [line.removeprefix("products: ") for line in lines if line.startswith("products: ")]
+
+    defaults = "float32 matmuls in float32, float32 convolutions in TF32"
+    assert products("fp32", "cpu") == [] and products("fp32", "cuda") == [defaults]
+    assert products("bf16_sr", "cuda") == [f"{defaults}; bfloat16 matmuls may add partial sums in bfloat16"]
+
+    switch(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    switch(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
+    switch(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    assert products("fp32_master", "cuda") == [
+        "float32 matmuls in TF32, float32 convolutions in TF32; bfloat16 matmuls add in float32"
+    ]
+    assert products("fp32", "cpu") == ["float32 matmuls in bf16, where the processor has it"]

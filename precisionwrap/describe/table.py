@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -48,7 +49,7 @@ def describe(model: nn.Module) -> str:
     clipping = _clipping(runtime.policy, why_auto_adds_no_clip([runtime], steppers), bool(steppers))
     if runtime.optimizers and not steppers:
         clipping = ["clipped only by the loop, since the optimizer is not wrapped"]
-    return _render(runtime.model, backend.description, footprint, None, dithered, clipping)
+    return _render(runtime.model, backend.description, footprint, None, dithered, clipping, runtime.device)
 
 
 def preview(
@@ -77,7 +78,8 @@ def preview(
     # The values have not been seen, so only a 16-bit dtype tells that they will be dithered.
     dithered = {tensor for tensor in plan.params if tensor.seen_in and tensor.original_dtype.itemsize == 2}
     clipping = _clipping(policy, why_auto_adds_no_clip([], optimizers), bool(optimizers))
-    return _render(model, layout, footprint, micro_batches, dithered, clipping)
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    return _render(model, layout, footprint, micro_batches, dithered, clipping, device)
 
 
 def _render(
@@ -87,6 +89,7 @@ def _render(
     micro_batches: int | None,
     dithered: set[TensorPlan],
     clipping: list[str],
+    device: torch.device,
 ) -> Table:
     plan, policy, ranks = footprint.plan, footprint.policy, footprint.ranks
     sharded = footprint.backend.is_sharded
@@ -112,7 +115,16 @@ def _render(
         ]
         lines += ["  ".join(cells).rstrip(), *([f"  {example}"] if example else [])]
     return Table(
-        "\n".join([*lines, "", *_settings(policy, clipping), *plan.notes, *_memory(footprint, micro_batches)])
+        "\n".join(
+            [
+                *lines,
+                "",
+                *_settings(policy, clipping),
+                *_products(policy, device),
+                *plan.notes,
+                *_memory(footprint, micro_batches),
+            ]
+        )
     )
 
 
@@ -164,6 +176,30 @@ def _settings(policy: Policy, clipping: list[str]) -> list[str]:
         f"gradients: {', '.join(gradients)}",
         f"update: {policy.update}, moments in {dtype_name(policy.state_dtype or policy.param_dtype)}",
     ]
+
+
+def _products(policy: Policy, device: torch.device) -> list[str]:
+    """torch's own switches, which decide what "computed in" a dtype means inside a product. No policy sets them."""
+    if device.type == "cpu":
+        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+        is_reduced = precision in ("tf32", "bf16")
+        return [f"products: float32 matmuls in {precision}, where the processor has it"] if is_reduced else []
+    if device.type != "cuda":
+        return []
+    cublas, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    matmuls, convolutions = (
+        "TF32" if switch.fp32_precision == "tf32" else "float32"
+        for switch in (cublas, cudnn.conv)  # type: ignore[attr-defined]
+    )
+    line = f"products: float32 matmuls in {matmuls}, float32 convolutions in {convolutions}"
+    may_be_narrow = {
+        torch.bfloat16: cublas.allow_bf16_reduced_precision_reduction,
+        torch.float16: cublas.allow_fp16_reduced_precision_reduction or cublas.allow_fp16_accumulation,
+    }
+    if (dtype := policy.autocast or policy.compute_dtype) in may_be_narrow:
+        sums = f"may add partial sums in {dtype_name(dtype)}" if may_be_narrow[dtype] else "add in float32"
+        line += f"; {dtype_name(dtype)} matmuls {sums}"
+    return [line]
 
 
 def _memory(footprint: Footprint, micro_batches: int | None) -> list[str]:
