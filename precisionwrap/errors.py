@@ -26,14 +26,18 @@ class PrecisionWarning(UserWarning):
     """The run goes on, but loses precision or speed for the stated reason."""
 
 
-def warn(message: str) -> None:
+class RankWarning(PrecisionWarning):
+    """One whose cause may lie on a single rank, so that a program should show it from any."""
+
+
+def warn(message: str, category: type[PrecisionWarning] = PrecisionWarning) -> None:
     """Warn from the user's own line, however deep in the package the cause was found."""
 
     ours = (str(Path(__file__).parent), str(Path(torch.__file__).parent), contextlib.__file__)
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_back is not None and frame.f_code.co_filename.startswith(ours):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, PrecisionWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def closest(

@@ -15,7 +15,7 @@ from precisionwrap.checkpoint.folder import remove as remove_checkpoint
 from precisionwrap.checkpoint.load import read_state
 from precisionwrap.checkpoint.save import save
 from precisionwrap.describe import preview
-from precisionwrap.errors import closest, some, warn
+from precisionwrap.errors import RankWarning, closest, some, warn
 from precisionwrap.exporting.folder import move_into_place
 from precisionwrap.internals.files import write_atomically, write_durably
 from precisionwrap.model_libraries.transformers_files import save_generation_config
@@ -35,6 +35,7 @@ __all__ = [
     "DamagedCheckpoint",
     "Group",
     "LostUpdates",
+    "RankWarning",
     "Shard",
     "as_plain",
     "closest",

@@ -20,7 +20,7 @@ from precisionwrap.errors import PolicyError
 from precisionwrap.gradients.state import Measurement
 from precisionwrap.internals import torch_private
 from precisionwrap.policy import Policy
-from precisionwrap.ranks.devices import upload
+from precisionwrap.ranks.devices import constant, upload
 from precisionwrap.ranks.group import Group
 from precisionwrap.runtime.model_set import ModelSet
 from precisionwrap.shards.shard import Shard
@@ -33,8 +33,8 @@ _FITS_FP32 = 1e38
 
 class EachNorm(NamedTuple):
     norms: Tensor  # of each whole tensor's gradient, to fp32's precision
-    call_mismatch: Tensor  # as in a `Measurement`
-    flags: Tensor  # for each flag that came along, whether any rank has set it
+    call_mismatch: Tensor | None  # as in a `Measurement`; `None` if there is no other rank to differ from
+    flags: Tensor | None  # the flags that came along, a row for each rank, if there are several
 
 
 def measure(
@@ -46,6 +46,7 @@ def measure(
     scale = models.bring_to_one_scale(shards)
     if any(_needs_each_norm(runtime.policy) for runtime in models):
         each, call_mismatch, _ = measure_each(models, shards, norm_type, alone=alone)
+        call_mismatch = each.new_zeros(()) if call_mismatch is None else call_mismatch
         padded = torch.cat([each, each.new_zeros(1)])
         norm = joint_norm(padded, norm_type) / scale
         return Measurement(norm, _first_non_finite(padded), call_mismatch, shards, scale, each / scale)
@@ -60,7 +61,7 @@ def measure(
     return Measurement(
         norm=joint_norm(local_norms, norm_type) / scale,
         first_non_finite=firsts.min(),
-        call_mismatch=call_hashes.max() - call_hashes.min(),
+        call_mismatch=_spread(call_hashes),
         shards=everything,
         loss_scale=scale,
     )
@@ -81,10 +82,12 @@ def measure_each(
     """One collective, or two under `reproducible`. A tensor's norm does not depend on which others are measured."""
     ranks = _ranks(models, alone)
     grads, owned = [shard.shaped_grad for shard in shards], [alone or shard.owner for shard in shards]
-    mine = _only_owned(_local_norms(grads, norm_type, ranks.device), owned)
-    rows = ranks.stack(torch.cat([mine, upload([models.take_call_hash(), *flags], mine.dtype, ranks.device)]))
-    local_norms, call_hashes, flag_rows = rows.split([len(shards), 1, len(flags)], dim=1)
-    each = _norm_of_columns(local_norms, norm_type)
+    each = _only_owned(_local_norms(grads, norm_type, ranks.device), owned)
+    call_hash, call_mismatch, flag_rows = models.take_call_hash(), None, None
+    if ranks.size > 1:
+        rows = ranks.stack(torch.cat([each, upload([call_hash, *flags], each.dtype, ranks.device)]))
+        local_norms, call_hashes, flag_rows = rows.split_with_sizes([len(shards), 1, len(flags)], dim=1)
+        each, call_mismatch = _norm_of_columns(local_norms, norm_type), _spread(call_hashes)
 
     if models.policy.reproducible and norm_type != math.inf:  # a largest element is exact as it is
         require_exact_norm(norm_type, ranks.device)
@@ -92,12 +95,17 @@ def measure_each(
         each = ranks.stack(sums).sum(dim=0).sqrt().where(each.isfinite(), each)
     # fp64's last bits depend on the sharding, so they are rounded away. A norm that would overflow keeps them.
     each = each.where(each > _FITS_FP32, each.float())
-    return EachNorm(each, call_hashes.max() - call_hashes.min(), flag_rows.any(dim=0))
+    return EachNorm(each, call_mismatch, flag_rows)
 
 
 def _only_owned(norms: Tensor, owned: Sequence[bool]) -> Tensor:
     """Only a range's owner counts it. Another rank's copy adds zero, unless it is not finite: then it adds NaN."""
-    return norms * upload(owned, torch.bool, norms.device)
+    return norms if all(owned) else norms * constant(tuple(owned), torch.bool, norms.device)
+
+
+def _spread(values: Tensor) -> Tensor:
+    least, largest = values.aminmax()
+    return largest - least
 
 
 def require_exact_norm(norm_type: float, device: torch.device) -> None:
@@ -125,13 +133,14 @@ def _exact_sums_of_squares(grads: Sequence[Tensor | None], rough: Tensor) -> Ten
 def _norm_of_columns(rows: Tensor, norm_type: float) -> Tensor:
     """`joint_norm` of each column, in an order of additions that depends on the number of rows alone."""
     largest = rows.amax(dim=0)
-    if len(rows) == 1 or norm_type == math.inf:
+    if norm_type == math.inf:
         return largest
     unit = largest.clamp(min=torch.finfo(rows.dtype).tiny)
     powers = (rows / unit) ** norm_type
     # Add the lower half of the rows to the upper, until one is left. `sum` would choose by the number of columns.
     while (half := len(powers) // 2) > 0:
-        powers = torch.cat([powers[:half] + powers[half : 2 * half], powers[2 * half :]])
+        upper, lower, odd = powers.split_with_sizes([half, half, len(powers) % 2])
+        powers = torch.cat([upper + lower, odd]) if len(powers) % 2 else upper + lower
     return powers[0] ** (1 / norm_type) * unit
 
 
@@ -147,6 +156,8 @@ def _local_norms(grads: Sequence[Tensor | None], norm_type: float, device: torch
         norms = sums.sqrt()
     else:
         norms, left = torch.zeros(len(grads), dtype=dtype, device=device), list(range(len(grads)))
+    if not left:
+        return norms
     flat = {i: grad.data.view(-1) for i in left if (grad := grads[i]) is not None and grad.numel()}
     for storage in dict.fromkeys(grad.dtype for grad in flat.values()):  # a foreach kernel takes one dtype
         alike = {i: grad for i, grad in flat.items() if grad.dtype == storage}

@@ -17,17 +17,17 @@ def file_for(identity: str, suffix: str, make: Callable[[Path], object]) -> Path
     Its name ends in a digest of its content. A power cut or a full disk can leave a file cut short, and to load
     such a library kills the process.
     """
-    folder, stem = _folder(), f"kernel_{_digest(identity.encode())}"
+    folder, stem = _folder(), f"kernel_{digest(identity.encode())}"
     for path in folder.glob(f"{stem}_*{suffix}"):
         with contextlib.suppress(OSError):
-            if path.name == f"{stem}_{_digest(path.read_bytes())}{suffix}":
+            if path.name == f"{stem}_{digest(path.read_bytes())}{suffix}":
                 return path
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         make(draft := Path(scratch, stem + suffix))
-        return draft.replace(folder / f"{stem}_{_digest(draft.read_bytes())}{suffix}")
+        return draft.replace(folder / f"{stem}_{digest(draft.read_bytes())}{suffix}")
 
 
-def _digest(content: bytes) -> str:
+def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
@@ -37,12 +37,13 @@ def _folder() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, RuntimeError):  # containers often have no home, or one that is read-only
-        return _private_folder()
+        return private_folder()
     return folder
 
 
 @functools.cache
-def _private_folder() -> Path:
+def private_folder() -> Path:
+    """One that no other process uses. It is removed at exit."""
     folder = tempfile.mkdtemp(prefix="precisionwrap-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)

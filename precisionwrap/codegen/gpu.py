@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,11 @@ NEEDS = "Triton, and the C compiler that Triton calls"
 
 # Each of 128 threads takes 16 elements at a time, so that even bytes are loaded 128 bits at once.
 BLOCK = 2048
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}  # a fused multiply-add would change the bits
+OPTIONS = {
+    "num_warps": 4,
+    "enable_fp_fusion": False,  # a fused multiply-add would change the bits
+    "sanitize_overflow": False,  # the noise's hash overflows on purpose, which TRITON_DEBUG=1 would assert on
+}
 
 _TYPES = {
     torch.float64: "tl.float64",
@@ -39,6 +44,10 @@ _EXPRESSIONS = {
     "abs": "tl.abs({0})",
     "floor": "tl.floor({0})",
 }
+_IN_FP64 = {
+    "sqrt": "tl.sqrt({0})",
+    "/": "{0} / {1}",
+}  # these are correctly rounded, and the others take only fp32
 
 
 def update_kernel(trace: Trace) -> Callable[[Table, Tensor], None]:
@@ -46,7 +55,7 @@ def update_kernel(trace: Trace) -> Callable[[Table, Tensor], None]:
 
     def launch(rows: Table, scalars: Tensor) -> None:
         with _current(scalars.device):
-            module.update[(rows.tiles,)](rows.cells, rows.rows, scalars, **OPTIONS)
+            run(module.update, rows.tiles, rows.cells, rows.rows, scalars)
 
     return launch
 
@@ -58,10 +67,26 @@ def norm_kernel(dtype: torch.dtype) -> Callable[[Table, Tensor, Tensor], None]:
     def launch(rows: Table, ceilings: Tensor, sums: Tensor) -> None:
         of_tiles = sums.new_empty(rows.tiles)  # atomic additions would come in a new order each time
         with _current(sums.device):
-            module.sum_tiles[(rows.tiles,)](rows.cells, rows.rows, ceilings, of_tiles, **OPTIONS)
-            module.sum_rows[(rows.rows,)](rows.cells, of_tiles, sums, **OPTIONS)
+            run(module.sum_tiles, rows.tiles, rows.cells, rows.rows, ceilings, of_tiles)
+            run(module.sum_rows, rows.rows, rows.cells, of_tiles, sums)
 
     return launch
+
+
+def run(kernel: Any, programs: int, *arguments: object) -> None:
+    """Launch a kernel, which Triton compiles first if it has to.
+
+    Ranks that compile into one cache on a network file system remove and replace files under each other
+    (triton-lang/triton#11512). That fails before anything is launched, so it is tried again in a private cache.
+    """
+    try:
+        kernel[(programs,)](*arguments, **OPTIONS)
+    except (OSError, ImportError):  # Triton also imports libraries from its cache
+        from triton import knobs
+
+        with knobs.cache.scope():
+            knobs.cache.dir = str(cache.private_folder() / "triton")
+            kernel[(programs,)](*arguments, **OPTIONS)
 
 
 def update_module(trace: Trace) -> ModuleType:
@@ -82,7 +107,10 @@ def norm_module(dtype: torch.dtype) -> ModuleType:
 
 def _expression(operation: Operation) -> str:
     template = _EXPRESSIONS.get(operation.kind, f"{{0}} {operation.kind} {{1}}")
-    return template.format(*operation.operands, type=_TYPES[operation.dtype])
+    if operation.dtype == torch.float64:
+        template = _IN_FP64.get(operation.kind, template)
+    operands = ['float("nan")' if operand == "nan" else operand for operand in operation.operands]
+    return template.format(*operands, type=_TYPES[operation.dtype])
 
 
 def _current(device: torch.device) -> AbstractContextManager:
@@ -96,10 +124,10 @@ def _load(definition: str, tensor_count: int) -> ModuleType:
     constants |= {"WIDTH": table.ADDRESSES + tensor_count, "BLOCK": BLOCK}
     source = Path(__file__).with_name("gpu.triton").read_text()
     source += "".join(f"{name} = tl.constexpr({value})\n" for name, value in constants.items()) + definition
-    # Triton reads a kernel's source from its file.
-    path = cache.file_for(source, ".py", lambda path: path.write_text(source))
+    # Triton reads a kernel's source from its file, which in a shared folder another rank could be replacing.
+    path = cache.private_folder() / f"kernel_{cache.digest(source.encode())}.py"
+    path.write_text(source)
     module = sys.modules[path.stem] = ModuleType(path.stem)
     module.__file__ = str(path)
-    # An import would keep bytecode beside the file, and nothing checks that for damage.
     exec(compile(source, path, "exec"), vars(module))
     return module

@@ -83,7 +83,7 @@ void run(const int64_t *table, int64_t rows, int64_t tiles, int64_t threads, con
     for (int64_t number = 0; number < tiles; number++) {
         Tile tile = find_tile(table, rows, number);
         const float *own = scalars + tile.row[SLOT];
-        if (!__builtin_isnan(own[0])) update_tile(tile.row, own, tile.start, tile.stop);  // see Job.gate
+        if (!__builtin_isnan(own[0])) update_tile(tile.row, own, tile.start, tile.stop);  // see fusion.update
     }
 }
 

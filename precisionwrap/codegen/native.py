@@ -41,9 +41,9 @@ _EXPRESSIONS = {
     "cast": "{0}",
     "bitcast": "as_{type}({0})",
     "where": "{0} ? {1} : {2}",
-    "sqrt": "__builtin_sqrtf({0})",
-    "abs": "__builtin_fabsf({0})",
-    "floor": "__builtin_floorf({0})",
+    "sqrt": "__builtin_sqrt{suffix}({0})",
+    "abs": "__builtin_fabs{suffix}({0})",
+    "floor": "__builtin_floor{suffix}({0})",
 }
 _READS = {
     torch.float32: ["Element float", "AS_FLOAT(x) x"],
@@ -61,7 +61,9 @@ def update_kernel(trace: Trace) -> Callable[[Table, Tensor], None]:
         macros["SET_UP_PAIRS"], macros["UPDATE_PAIR"] = _statements(
             pairs.paired(trace), type_prefix="unaligned_"
         )
-    run = _load([" \\\n".join([name, *lines]) for name, lines in macros.items()], len(trace.tensors))
+    run = _load(
+        [" \\\n".join([name, *lines]) for name, lines in macros.items()], len(trace.tensors), vector_count=1
+    )
     return lambda rows, scalars: _call(run, rows, scalars)
 
 
@@ -83,22 +85,29 @@ def _statements(trace: Trace, type_prefix: str) -> tuple[list[str], list[str]]:
 
 def norm_kernel(dtype: torch.dtype) -> Callable[[Table, Tensor, Tensor], None]:
     """It writes each row's sum of squares to its slot in an fp64 tensor of zeros."""
-    run = _load(_READS[dtype], 1)
+    run = _load(_READS[dtype], tensor_count=1, vector_count=3)
     return lambda rows, ceilings, sums: _call(run, rows, ceilings, sums.new_empty(rows.tiles), sums)
 
 
 def _expression(operation: Operation) -> str:
     template = _EXPRESSIONS.get(operation.kind, f"{{0}} {operation.kind} {{1}}")
-    return template.format(*operation.operands, type=_TYPES[operation.dtype])
+    operands = ['__builtin_nan("")' if operand == "nan" else operand for operand in operation.operands]
+    suffix = "" if operation.dtype == torch.float64 else "f"
+    return template.format(*operands, type=_TYPES[operation.dtype], suffix=suffix)
 
 
 def _call(run: Callable[..., object], rows: Table, *tensors: Tensor) -> None:
-    counts = map(ctypes.c_int64, (rows.rows, rows.tiles, torch.get_num_threads()))
-    cells, *addresses = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (rows.cells, *tensors))
-    run(cells, *counts, *addresses)
+    run(
+        rows.cells.data_ptr(),
+        rows.rows,
+        rows.tiles,
+        torch.get_num_threads(),
+        *[t.data_ptr() for t in tensors],
+    )
 
 
-def _load(own_definitions: list[str], tensor_count: int) -> Callable[..., object]:
+def _load(own_definitions: list[str], tensor_count: int, vector_count: int) -> Callable[..., object]:
+    """`run` takes a table with `tensor_count` addresses a row, and then `vector_count` more addresses."""
     names = ("FIRST_TILE", "COUNT", "SLOT", "KEY", "ADDRESSES", "TILE")
     definitions = [f"{name} {getattr(table, name)}" for name in names]
     definitions += [f"WIDTH {table.ADDRESSES + tensor_count}", *own_definitions]
@@ -111,7 +120,10 @@ def _load(own_definitions: list[str], tensor_count: int) -> Callable[..., object
         tuning = [*tuning, *_AVX2_FLAGS]
     identity = " ".join([macros, *_FLAGS, *tuning, source])
     library = cache.file_for(identity, ".so", lambda path: _build(source, path, tuning))
-    return ctypes.CDLL(str(library)).run
+    run = ctypes.CDLL(str(library)).run
+    run.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * vector_count]
+    run.restype = None
+    return run
 
 
 def _build(source: str, path: Path, tuning: list[str]) -> None:

@@ -4,8 +4,9 @@ A row is the int64 columns below, and then an address for each of its tensors. R
 are numbered through the whole table. A thread or a GPU's block takes a tile, and finds its row by bisection.
 """
 
+import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,12 +23,17 @@ class Table(NamedTuple):
     tiles: int
 
 
-def build(rows: Iterable[Sequence[int]], device: torch.device) -> Table:
+def build(rows: Sequence[Sequence[int]], device: torch.device) -> Table:
     """Each of `rows` holds its columns from `COUNT` on, and is not empty."""
-    cells, count, tiles = array("q"), 0, 0
+    cells, tiles = [], 0
     for row in rows:
         cells.append(tiles)
-        cells.extend(row)
-        count += 1
+        cells += row
         tiles += -(-row[0] // TILE)
-    return Table(torch.frombuffer(cells, dtype=torch.int64).to(device, non_blocking=True), count, tiles)
+    packed = bytearray(struct.pack(f"{len(cells)}q", *cells))  # several times as fast as an `array` of them
+    return Table(on_device(packed, torch.int64, device), len(rows), tiles)
+
+
+def on_device(values: array | bytearray, dtype: torch.dtype, device: torch.device) -> Tensor:
+    on_host = torch.frombuffer(values, dtype=dtype)
+    return on_host if device.type == "cpu" else on_host.to(device, non_blocking=True)

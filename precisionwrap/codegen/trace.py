@@ -62,6 +62,17 @@ def trace_update(
     return trace
 
 
+def trace_function(function: Callable[..., tuple[Any, ...]], dtypes: tuple[torch.dtype, ...]) -> Trace:
+    """Record a function of fp32 and fp64 vectors. Its tensors are its arguments, and then its results."""
+    trace = Trace()
+    trace.tensors = dict(enumerate(dtypes))
+    results = function(*(trace.record("load", dtype, f"tensor{i}") for i, dtype in enumerate(dtypes)))
+    for i, result in enumerate(results, start=len(dtypes)):
+        trace.tensors[i] = result.dtype
+        Memory(trace, f"tensor{i}", result.dtype).copy_(result)
+    return trace
+
+
 def _operator(symbol: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
     def apply(self: "Value", other: Any) -> "Value":
         names = (self.name, self.alike(other).name)
@@ -82,7 +93,7 @@ class Value:
     __add__, __sub__, __mul__, __truediv__ = map(_operator, "+-*/")
     __and__, __or__, __xor__, __lshift__, __rshift__ = map(_operator, ("&", "|", "^", "<<", ">>"))
     __lt__, __gt__, __eq__, __ne__ = map(_operator, ("<", ">", "==", "!="))  # type: ignore[assignment]
-    __radd__, __rsub__, __rmul__ = (_operator(symbol, reflected=True) for symbol in "+-*")
+    __radd__, __rsub__, __rmul__, __rtruediv__ = (_operator(symbol, reflected=True) for symbol in "+-*/")
 
     def __neg__(self) -> "Value":
         return self * -1
@@ -96,6 +107,8 @@ class Value:
             return other
         if isinstance(other, int | float) and self.dtype == torch.float32:
             return self.trace.record("constant", self.dtype, repr(float(numpy.float32(other))))
+        if isinstance(other, int | float) and self.dtype == torch.float64:
+            return self.trace.record("constant", self.dtype, repr(float(other)))
         if isinstance(other, int) and self.dtype == torch.int32:
             return self.trace.record("constant", self.dtype, repr(other))
         raise TypeError(f"A kernel mixes {self.dtype} with {getattr(other, 'dtype', other)}. Cast one.")

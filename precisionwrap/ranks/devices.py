@@ -1,5 +1,6 @@
 """Which device a rank takes. Ranks confer through their group's store, since a collective needs a device."""
 
+import functools
 import json
 import os
 import socket
@@ -36,6 +37,12 @@ def identity(device: torch.device) -> str:
 def upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Numbers from the host as a tensor, without waiting for the device."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+@functools.lru_cache(maxsize=4096)
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`upload`, for numbers that come again in every step. The tensor is shared, so nothing may write to it."""
+    return upload(values, dtype, device)
 
 
 def _spread_out(kind: str, group: dist.ProcessGroup) -> None:

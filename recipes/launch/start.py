@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from precisionwrap.tools import Group, connect
+from precisionwrap.tools import Group, RankWarning, connect
 from recipes.config import Config
 from recipes.data.prepare import Data, prepare
 from recipes.errors import RecipeError, Stopped, brief
@@ -85,7 +85,7 @@ def quiet_imports() -> None:
 
 @contextmanager
 def _one_voice(world: Group) -> Iterator[None]:
-    """Each warning as one line, and from one rank: the others would only repeat it."""
+    """Each warning as one line, and from one rank: the others would only repeat it, unless the cause is theirs."""
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -95,6 +95,8 @@ def _one_voice(world: Group) -> Iterator[None]:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         with warnings.catch_warnings(action="ignore" if world.rank else None):
+            if world.rank:
+                warnings.simplefilter("default", RankWarning)
             yield
     finally:
         warnings.formatwarning = before

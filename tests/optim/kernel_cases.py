@@ -5,8 +5,8 @@ import itertools
 import torch
 
 from precisionwrap.codegen import fusion, table
-from precisionwrap.codegen.trace import trace_update
-from precisionwrap.numerics import averaging, kernels, noise
+from precisionwrap.codegen.trace import trace_function, trace_update
+from precisionwrap.numerics import averaging, gates, kernels, noise
 
 DTYPES = {"b": torch.bfloat16, "h": torch.float16, "f": torch.float32, "i": torch.int8, "-": None}
 # The kernel, whether it rounds without bias, and the dtypes of weight, hidden bits, gradient and moments.
@@ -60,6 +60,10 @@ def assert_updates_as_eager(builder, mix, device, shapes=SHAPES, gated=False):
     kernel, unbiased, letters = MIXES[mix]
     torch.manual_seed(0)
     jobs, pairs = [], []
+    numbers = range(len(shapes) + 1)
+    gate_rows = (
+        torch.tensor([[0.3 * row if row % 3 else torch.nan, 2.0**row] for row in numbers]) if gated else None
+    )
     for row, (count, before) in enumerate(shapes, 1):
         expected = [
             DTYPES[c] and filled(DTYPES[c], before + count + GUARD, i < 4, EDGES if i < 3 else ())
@@ -69,18 +73,48 @@ def assert_updates_as_eager(builder, mix, device, shapes=SHAPES, gated=False):
         mine, theirs = (
             [t if t is None else t[before : before + count] for t in ts] for ts in (got, expected)
         )
-        job = fusion.Job(scalars_of(kernel, row), noise.key(0, row, "w", noise.BLOCK - count - row), mine)
-        gate = torch.tensor([0.3 * row if row % 3 else torch.nan, 2.0**row]) if gated else None
-        fusion.update_eagerly(kernel, unbiased, job._replace(tensors=theirs, gate=gate))
+        job = fusion.Job(
+            scalars_of(kernel, row), noise.key(0, row, "w", noise.BLOCK - count - row), mine, row
+        )
+        fusion.update_eagerly(kernel, unbiased, job._replace(tensors=theirs), gate_rows)
         if gated:
             assert torch.equal(mine[0].cpu(), theirs[0]) == (not row % 3) or count < 100
-        jobs.append(job._replace(gate=gate.to(device)) if gated else job)
+        jobs.append(job)
         pairs += [(a, b) for a, b in zip(got, expected, strict=True) if a is not None]
-    assert not fusion.launch_update(builder.update_kernel(trace_of(mix)), jobs, device)
+    assert not fusion.launch_update(
+        builder.update_kernel(trace_of(mix)), jobs, device, gate_rows.to(device) if gated else None
+    )
     for got, expected in pairs:
         bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[got.itemsize]
         same = (got.cpu().view(bits) == expected.view(bits)) | (got.cpu().isnan() & expected.isnan())
         assert same.all(), f"{mix}: {(~same).sum()} of {len(same)} {got.dtype} elements differ"
+
+
+def gate_cases():
+    """Each function of `numerics.gates`, with every mix of some awkward arguments."""
+    norms = [0.0, 1e-45, 1e-20, 0.25, 0.5 - 1e-12, 1.0, 3.7, 1e38, 1e60, torch.inf, torch.nan]
+    means = [0.0, 1e-40, -1e-30, -1.0, -0.3, 0.3, 1.0, 3e38, -3e38]
+    wide, narrow = torch.float64, torch.float32
+    for_bound = [(norms, wide), (means, narrow), ([1.1, 2.0], wide), ([0.0, 1.0], narrow)]
+    for_sizes = [(norms, wide), ([abs(m) for m in means], narrow), ([0.0, 0.999], wide), ([0.0, 0.01], wide)]
+    cases = {gates.skip: for_bound[:1], gates.bound: for_bound, gates.bound_or_skip: for_bound}
+    for function, arguments in (cases | {gates.advance_sizes: for_sizes}).items():
+        columns = zip(*itertools.product(*(values for values, _ in arguments)), strict=True)
+        yield (
+            function,
+            [torch.tensor(c, dtype=dtype) for c, (_, dtype) in zip(columns, arguments, strict=True)],
+        )
+
+
+def trace_of_function(function, vectors):
+    return trace_function(function, tuple(vector.dtype for vector in vectors))
+
+
+def assert_gates_as_eager(builder, device):
+    for function, vectors in gate_cases():
+        expected, launch = function(*vectors), builder.update_kernel(trace_of_function(function, vectors))
+        got = fusion.launch_function(launch, [t.dtype for t in expected], [t.to(device) for t in vectors])
+        torch.testing.assert_close([t.cpu() for t in got], list(expected), rtol=0, atol=0, equal_nan=True)
 
 
 def assert_sums_as_eager(builder, dtype, device, shapes=SHAPES):

@@ -1,7 +1,6 @@
 """A damaged file in the kernel cache is built again."""
 
 import inspect
-import sys
 from unittest import mock
 
 import pytest
@@ -39,10 +38,8 @@ def test_a_c_kernel(damage):
     assert sums.item() == 5
 
 
-def test_a_triton_kernel(damage, monkeypatch):
+def test_tritons_source_is_not_kept_where_other_ranks_write(tmp_path, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(sys, "dont_write_bytecode", False)
-    whole = gpu.norm_module(torch.float32).sum_tiles.src
-    damage()
-    module = gpu.norm_module(torch.float32)
-    assert module.sum_tiles.src == whole and "def sum_rows" in inspect.getsource(module)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert "def sum_rows" in inspect.getsource(gpu.norm_module(torch.float32))
+    assert not list(tmp_path.iterdir())

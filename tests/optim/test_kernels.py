@@ -14,7 +14,14 @@ import torch
 
 from precisionwrap.codegen import cache, gpu, native, table
 from tests.helpers import DEVICE
-from tests.optim.kernel_cases import MIXES, SHAPES, assert_sums_as_eager, assert_updates_as_eager, trace_of
+from tests.optim.kernel_cases import (
+    MIXES,
+    SHAPES,
+    assert_gates_as_eager,
+    assert_sums_as_eager,
+    assert_updates_as_eager,
+    trace_of,
+)
 
 CPU = torch.device("cpu")
 BUILDER = native if DEVICE.type == "cpu" else gpu
@@ -43,6 +50,10 @@ def test_kernels_build_for_avx512(monkeypatch):
     with mock.patch("ctypes.CDLL") as load:  # this processor may not be able to run it
         native.update_kernel(trace_of("bf16_sr"))
     assert Path(load.call_args.args[0]).stat().st_size
+
+
+def test_gates_have_the_eager_bits():
+    assert_gates_as_eager(BUILDER, DEVICE)
 
 
 def test_a_gate_scales_or_skips_its_job():

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import precisionwrap as pw
 from precisionwrap.codegen import fusion, table
-from precisionwrap.errors import PrecisionWarning
+from precisionwrap.errors import PrecisionWarning, RankWarning
 from precisionwrap.numerics import noise, rounding
 from precisionwrap.runtime.runtime import runtime_of
 from precisionwrap.shards.values import full_precision
@@ -160,7 +160,7 @@ def test_a_steps_operations_and_launches_do_not_grow_with_its_tensors(policy):
         return len(operations), launches.call_count
 
     few, many = work(2), work(40)
-    assert few == many and many[1] == 2  # the norm and the update
+    assert few == many and many[1] == (3 if policy == "bf16_8bit" else 2)  # the norm, any units, the update
 
 
 @on_ranks("single")
@@ -183,7 +183,7 @@ def test_without_a_sound_compiler_it_runs_eagerly_and_says_so(compiler):
         patch.dict(os.environ, CC=compiler),
         patch.object(fusion, "_update_kernel", functools.cache(fusion._update_kernel.__wrapped__)),
         patch.object(fusion, "_norm_kernel", functools.cache(fusion._norm_kernel.__wrapped__)),
-        pytest.warns(PrecisionWarning, match="updates run eagerly.*C compiler") as caught,
+        pytest.warns(RankWarning, match="updates run eagerly.*C compiler") as caught,
     ):
         hand_set_steps(model, optimizer, [ones() * 2] * 2)
     assert len(caught) == 1 and optimizer.last_step.grad_norm == 128

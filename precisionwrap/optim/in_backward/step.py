@@ -11,10 +11,12 @@ from torch import Tensor
 
 from precisionwrap.backends.base import Backend
 from precisionwrap.clipping.norm import joint_norm_on_host, measure_each
+from precisionwrap.codegen import fusion
 from precisionwrap.errors import PolicyError, some
 from precisionwrap.gradients.early_use import Updater, refuse_stale_graph
 from precisionwrap.gradients.usage import active_anywhere
 from precisionwrap.internals import torch_private
+from precisionwrap.numerics import gates
 from precisionwrap.optim.granularity import Granularity, granularity_of
 from precisionwrap.optim.step.driver import Outcome, Step
 from precisionwrap.optim.step.growth import Growth
@@ -48,7 +50,7 @@ class EarlyStep:
         self._options = self._current_options()
         self._updated: list[Shard] = []
         self._norms: list[Tensor] = []  # of `_updated`, batch by batch
-        self._call_mismatch: Tensor | None = None  # summed over the batches
+        self._call_mismatch: Tensor | None = None  # summed over the batches, if there are several ranks
 
     @property
     def is_pending(self) -> bool:
@@ -68,20 +70,25 @@ class EarlyStep:
             refuse_stale_graph(error)
             raise
 
-    @torch.no_grad()
     def update(self, runtime: Runtime, shards: list[Shard]) -> Tensor:
-        """Update some tensors of one model, whose gradients are final. Returns their norms. Collective."""
+        """Update some tensors of one model, whose gradients are final. Returns their norms.
+
+        Collective. The caller turns autograd off.
+        """
         runtime.gradients.rescale(shards, 1.0)
         norms, mismatch = _measure(runtime, shards)
-        self._call_mismatch = mismatch if self._call_mismatch is None else self._call_mismatch + mismatch
-        trusted = norms.where(self._call_mismatch == 0, math.nan)  # mixed-up weights must update nothing
-        gates = torch.ones_like(norms)
-        if self._growth is not None:
-            gates = self._growth.bound(shards, trusted, [self.held[shard].optimizer for shard in shards])
-        gates = gates.float().where(trusted.isfinite(), math.nan)
+        if mismatch is not None:
+            self._call_mismatch = mismatch if self._call_mismatch is None else self._call_mismatch + mismatch
+        trusted = norms
+        if self._call_mismatch is not None:  # mixed-up weights must update nothing
+            trusted = norms.where(self._call_mismatch == 0, math.nan)
         self._updated += shards
         self._norms.append(trusted)
-        self._step.update(Batch(dict.fromkeys(shards, 1.0), gates, trusted * gates))
+        if self._growth is None:
+            gated = fusion.per_element(gates.skip, trusted)
+        else:
+            gated = self._growth.bound(shards, trusted, self._roster, may_skip=True)
+        self._step.update(Batch(dict.fromkeys(shards, 1.0), *gated))
         return norms
 
     def complete(self) -> Outcome:
@@ -110,11 +117,12 @@ class EarlyStep:
     @torch.no_grad()
     def read_outcome(self) -> Outcome:
         """Read what became of the updates, and undo what the host noted of those that were skipped. Once only."""
-        call_mismatch, self._call_mismatch = self._call_mismatch, None
-        if call_mismatch is None:
+        updated, self._updated = self._updated, []
+        if not updated:
             return Outcome(0.0, skipped=False, not_finite=None)
-        *norms, mismatch = torch.cat([*self._norms, call_mismatch[None]]).tolist()
-        skipped = [shard for shard, norm in zip(self._updated, norms, strict=True) if not math.isfinite(norm)]
+        mismatch = self._norms[0].new_zeros(()) if self._call_mismatch is None else self._call_mismatch
+        *norms, have_parted = torch.cat([*self._norms, mismatch[None]]).tolist()
+        skipped = [shard for shard, norm in zip(updated, norms, strict=True) if not math.isfinite(norm)]
         for stepper in self._roster.steppers:
             stepper.take_back(shard for shard in skipped if shard in stepper.groups)
         moved = any(0 < norm < math.inf for norm in norms)
@@ -122,7 +130,7 @@ class EarlyStep:
             joint_norm_on_host(norms, self._models.policy.clip.norm_type),
             skipped=bool(skipped) and not moved,
             not_finite=some(shard.name for shard in skipped) or None,
-            ranks_parted=bool(mismatch),
+            ranks_parted=bool(have_parted),
         )
 
     def _current_options(self) -> dict[tuple[int, str], Any]:
@@ -130,13 +138,14 @@ class EarlyStep:
         return {(i, name): _comparable(name, group[name]) for i, group in enumerate(groups) for name in group}
 
 
-def _measure(runtime: Runtime, shards: list[Shard]) -> tuple[Tensor, Tensor]:
+def _measure(runtime: Runtime, shards: list[Shard]) -> tuple[Tensor, Tensor | None]:
     """Each gradient's norm, and the ranks' call mismatch. A weight that no rank has used loses its gradient."""
     # Within backward, FSDP has left zeros for such a weight. Flags that travel with the norms tell which those are.
     in_doubt = runtime.backend.is_sharded and torch_private.in_backward()
     here = runtime.gradients.usage.active_here(shards) if in_doubt else []
     norms, mismatch, flags = measure_each(ModelSet([runtime]), shards, runtime.policy.clip.norm_type, here)
-    for shard, is_active in zip(shards, active_anywhere(here, flags), strict=False):
+    active = here if flags is None or all(here) else active_anywhere(here, flags.any(dim=0))
+    for shard, is_active in zip(shards, active, strict=False):
         if not is_active or not shard.param.numel():
             shard.param.grad = None
     return norms, mismatch

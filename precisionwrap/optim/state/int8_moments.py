@@ -13,17 +13,15 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from precisionwrap.numerics import rounding
+from precisionwrap.codegen import fusion
+from precisionwrap.numerics import gates, rounding
 from precisionwrap.optim.state.layout import SIZE, ParamGroup, State
-from precisionwrap.ranks.devices import upload
+from precisionwrap.ranks.devices import constant
 
 SPAN = "exp_avg_span"  # this and `SIZE` are keys of the optimizer's state
 _WIDEST_SPAN = 64.0
 _ROOM = 1.25  # for the rounding of v
 _SIZE_OF_UNIT_ONE = 63.0  # state from before format 3 has no size, and its unit is 1
-_LARGEST_WEIGHT = 64.0  # stands in for the weights' norm, where Adam adds their decay to the gradient
-_FASTEST_FALL = 2.0**-10  # of a size in one step, which keeps the old moments finite in the new unit
-_EXPONENT = 0xFF << 23
 
 
 def steady_span(beta1: float, beta2: float) -> float:
@@ -40,23 +38,20 @@ def next_span(span: float | None, beta1: float, beta2: float) -> float:
     return math.sqrt(span**2 * beta1**2 / beta2 + (_ROOM * (1 - beta1)) ** 2 / (1 - beta2))
 
 
-def advance(states: Sequence[State], groups: Sequence[ParamGroup], norms: Tensor) -> Tensor:
-    """Take one step's gradient norms into the sizes. A norm that is NaN leaves its size as it was.
+def advance(
+    states: Sequence[State], beta2: Sequence[float], l2: Sequence[float], norms: Tensor
+) -> list[Tensor]:
+    """Take one step's gradient norms into the sizes. `l2` is the weight decay that is added to each gradient.
 
-    Returns a row for each tensor: the reciprocal of its new unit, and its old unit in the new one.
+    Returns the reciprocal of each tensor's new unit, and its old unit in the new one.
     """
     device = norms.device
     old = torch.stack([size_in(state, device) for state in states])
-    beta2 = upload([group["betas"][1] for group in groups], norms.dtype, device)
-    decay = [0.0 if group["decoupled_weight_decay"] else group["weight_decay"] for group in groups]
-    added = norms + upload(decay, norms.dtype, device) * _LARGEST_WEIGHT
-
-    new = (old.to(norms.dtype).square() * beta2 + added.square() * (1 - beta2)).sqrt().float()
-    new = new.clamp(old * _FASTEST_FALL).clamp(max=torch.finfo(torch.float32).max).where(~norms.isnan(), old)
+    options = (constant(tuple(values), norms.dtype, device) for values in (beta2, l2))
+    new, *units = fusion.per_element(gates.advance_sizes, norms, old, *options)
     for state, size in zip(states, new.unbind(), strict=True):
         state[SIZE] = size
-    unit = _unit(new)
-    return torch.stack([1 / unit, _unit(old) / unit], dim=1)
+    return units
 
 
 def size_in(state: Mapping[str, object], device: torch.device) -> Tensor:
@@ -68,7 +63,7 @@ def size_in(state: Mapping[str, object], device: torch.device) -> Tensor:
 
 def decode(m_codes: Tensor, v_codes: Tensor, state: State) -> tuple[Tensor, Tensor]:
     """Both moments in fp32. The size and the span are taken out of `state`."""
-    unit = _unit(size_in(state, m_codes.device).to(m_codes.device))
+    unit = gates.unit_of(size_in(state, m_codes.device).to(m_codes.device))
     state.pop(SIZE, None)
     m, v = rounding.from_int8_moments(m_codes, v_codes, torch.tensor(state.pop(SPAN)))
     return m * unit, v * unit * unit
@@ -79,11 +74,6 @@ def encode(
 ) -> tuple[Tensor, Tensor]:
     """The reverse of `decode`, for a range of a tensor. `largest_v` is that of the whole tensor."""
     state[SPAN], state[SIZE] = steady_span(*map(float, group["betas"])), largest_v.float().sqrt()
-    unit = _unit(state[SIZE]).to(m.device)
+    unit = gates.unit_of(state[SIZE]).to(m.device)
     m, v = m.float() / unit, v.float() / unit / unit
     return rounding.to_int8_moments(m, v, torch.tensor(state[SPAN]), noise[0], noise[1])
-
-
-def _unit(size: Tensor) -> Tensor:
-    """The unit in which a size lies between 32 and 64. Codes reach 240, which leaves room for rounding noise."""
-    return (size.clamp(min=2.0**-80).view(torch.int32) & _EXPONENT).view(torch.float32) / 32

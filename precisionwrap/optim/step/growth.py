@@ -5,7 +5,6 @@ damps thousands of steps. But Adam's first step does not depend on the gradient'
 bounded afterwards, by the second, and the moments shrink as if it had been bounded in time.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -13,12 +12,14 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from precisionwrap.clipping.clip import multiply_
+from precisionwrap.codegen import fusion
+from precisionwrap.numerics import gates
 from precisionwrap.optim.state.layout import SIZE
-from precisionwrap.ranks.devices import upload
+from precisionwrap.optim.step.roster import Roster
+from precisionwrap.ranks.devices import constant, upload
 from precisionwrap.runtime.model_set import ModelSet
 from precisionwrap.shards.shard import Shard
 
-_RATE = 0.1  # at which a mean follows the bounded norm
 _ADAPTIVE = (optim.Adam, optim.Adamax, optim.NAdam, optim.RMSprop)
 # The power of the gradient that each of their moments holds. 8-bit ones both follow their size.
 _POWERS = {
@@ -44,44 +45,40 @@ class Growth:
         self._positions = {shard: i for i, shard in enumerate(s for model in self._models for s in model)}
         # Zero stands for a tensor that has had no gradient but zeros, and a minus sign for one that has had one.
         self._means = torch.zeros(len(self._positions), dtype=torch.float32, device=models.device)
-        self._steps: Counter[Shard] = Counter()
+        self._opening_steps_left = dict.fromkeys(
+            self._positions, _OPENING_STEPS
+        )  # of those that have any left
 
-    def bound(self, shards: Sequence[Shard], norms: Tensor, optimizers: Sequence[Optimizer]) -> Tensor:
-        """The fp32 factor that brings each norm within its bound. Moves the means of those that are finite.
+    def bound(
+        self, shards: Sequence[Shard], norms: Tensor, roster: Roster, *, may_skip: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The gate that brings each norm within its bound, and the norm that results. Moves the running means.
 
-        `optimizers` has the one that holds each shard.
+        If it `may_skip`, a norm that is not finite gets a gate of NaN.
         """
-        positions = upload([self._positions[shard] for shard in shards], torch.int64, self._means.device)
-        signed = self._means[positions].to(norms.dtype)
-        counts = norms.isfinite() & (norms > 0)
-        means = signed.abs() * self._bound_first(shards, optimizers, norms, signed, counts)
+        device = norms.device
+        positions = constant(tuple([self._positions[shard] for shard in shards]), torch.int64, device)
+        is_adaptive = tuple([isinstance(roster.held[shard].optimizer, _ADAPTIVE) for shard in shards])
+        result, bounded, means, for_first = fusion.per_element(
+            gates.bound_or_skip if may_skip else gates.bound,
+            norms,
+            self._means.index_select(0, positions),
+            constant((self._limit,) * len(shards), norms.dtype, device),
+            constant(is_adaptive, torch.float32, device),
+        )
+        self._means.index_copy_(0, positions, means)
+        if not self._opening_steps_left.keys().isdisjoint(shards):
+            self._bound_first_gradients(shards, for_first, roster)
+        return result, bounded
 
-        is_first = means == 0
-        bounded = norms.where(is_first, torch.minimum(norms, means * self._limit))
-        moved = (-bounded).where(is_first, means + (bounded - means) * _RATE)
-        largest = torch.finfo(torch.float32).max
-        self._means[positions] = moved.where(counts, signed).clamp(-largest, largest).float()
-        return (bounded / norms).where(counts, 1.0).float()
-
-    def _bound_first(
-        self,
-        shards: Sequence[Shard],
-        optimizers: Sequence[Optimizer],
-        norms: Tensor,
-        signed: Tensor,
-        counts: Tensor,
-    ) -> Tensor:
-        """The factor for each first gradient whose second this is, and 1 for the rest. Shrinks the moments by it."""
-        is_adaptive = upload([isinstance(o, _ADAPTIVE) for o in optimizers], torch.bool, norms.device)
-        exact = (norms * self._limit / -signed).clamp(max=1).where(is_adaptive & counts & (signed < 0), 1.0)
-        # A power of two, so that no moment is rounded again.
-        mantissas, _ = torch.frexp(exact)
-        factors = (exact / mantissas).clamp(2.0**-60, 1).float()
-        for index, (shard, optimizer) in enumerate(zip(shards, optimizers, strict=True)):
-            if self._steps[shard] < _OPENING_STEPS and shard.param.grad is not None:
-                self._steps[shard] += 1
-                _shrink_moments(optimizer, shard, factors[index])
-        return factors
+    def _bound_first_gradients(self, shards: Sequence[Shard], factors: Tensor, roster: Roster) -> None:
+        left = self._opening_steps_left
+        for index, shard in enumerate(shards):
+            if shard in left and shard.param.grad is not None:
+                _shrink_moments(roster.held[shard].optimizer, shard, factors[index])
+                left[shard] -= 1
+                if not left[shard]:
+                    del left[shard]
 
     def state_dict(self) -> list[dict[str, float]]:
         """For each model, the means by name."""
@@ -95,7 +92,7 @@ class Growth:
             for shard in model:
                 means[self._positions[shard]] = by_name.get(shard.name, 0.0)
         self._means.copy_(upload(means, torch.float32, self._means.device))
-        self._steps.clear()
+        self._opening_steps_left = dict.fromkeys(self._positions, _OPENING_STEPS)
 
 
 def _shrink_moments(optimizer: Optimizer, shard: Shard, factor: Tensor) -> None:

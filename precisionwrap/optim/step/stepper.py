@@ -22,7 +22,7 @@ from precisionwrap.optim import guards
 from precisionwrap.optim.state.layout import ParamGroup
 from precisionwrap.optim.state.undo import UndoLog
 from precisionwrap.policy import has_update_rule
-from precisionwrap.ranks.devices import upload
+from precisionwrap.ranks.devices import constant
 from precisionwrap.runtime.model_set import ModelSet
 from precisionwrap.shards.shard import Shard
 
@@ -49,10 +49,16 @@ class Batch:
         factors = {shard: factor for shard, factor in self.factors.items() if shard in shards}
         if len(factors) == len(self.factors):
             return self
-        positions = [i for i, shard in enumerate(self.factors) if shard in factors]
+        if not factors:
+            return Batch({})
+        positions = tuple([i for i, shard in enumerate(self.factors) if shard in factors])
 
         def chosen(vector: Tensor | None) -> Tensor | None:
-            return None if vector is None else vector[upload(positions, torch.int64, vector.device)]
+            return (
+                None
+                if vector is None
+                else vector.index_select(0, constant(positions, torch.int64, vector.device))
+            )
 
         return Batch(factors, chosen(self.gates), chosen(self.norms))
 

@@ -69,8 +69,7 @@ def whole_batch(
     norms = measured.each * upload(for_unscaled, measured.each.dtype, measured.each.device)
     if growth is None:
         return Batch(each_factor, norms=norms)
-    gates = growth.bound(measured.shards, norms, [roster.held[shard].optimizer for shard in measured.shards])
-    return Batch(each_factor, gates, norms * gates)
+    return Batch(each_factor, *growth.bound(measured.shards, norms, roster))
 
 
 def refuse_parted_ranks(models: ModelSet) -> None:
