@@ -7,7 +7,7 @@ from precisionwrap.clipping.clip import clip_grad_norm_
 from precisionwrap.describe import describe
 from precisionwrap.errors import CheckpointError, PolicyError, PrecisionWarning
 from precisionwrap.exporting.write import export
-from precisionwrap.integrations import wrap_trainer
+from precisionwrap.integrations import wrap_accelerator, wrap_trainer
 from precisionwrap.optim.groups import param_groups
 from precisionwrap.optim.optimizer import wrap_optimizer
 from precisionwrap.policy import BackendConfig, Policy
@@ -34,6 +34,7 @@ __all__ = [
     "no_sync",
     "param_groups",
     "save_checkpoint",
+    "wrap_accelerator",
     "wrap_model",
     "wrap_optimizer",
     "wrap_trainer",

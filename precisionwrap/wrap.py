@@ -15,7 +15,7 @@ from precisionwrap.backends.foreign import forbid_outer_ddp, refuse_parallel
 from precisionwrap.clipping import torch_clip
 from precisionwrap.clipping.norm import require_exact_norm
 from precisionwrap.errors import PolicyError, warn
-from precisionwrap.model_libraries import torchao
+from precisionwrap.model_libraries import accelerate, torchao
 from precisionwrap.optim.guards import watch_stock_optimizers
 from precisionwrap.optim.state import state_dicts
 from precisionwrap.plan import float8
@@ -138,6 +138,7 @@ def wrap(
     state_dicts.watch()
     torch_clip.make_exact()
     stock_averages.follow(runtime)
+    accelerate.forbid_plain_prepare(model)
     if world.size > 1:
         forbid_outer_ddp(model)
     return WrappedModel(runtime)

@@ -10,7 +10,7 @@ from precisionwrap.internals import modules
 
 _OUTER_DDP = (
     "DistributedDataParallel was put around a wrapped model, whose gradients are averaged over ranks already. "
-    "Remove it, and leave the model out of accelerator.prepare. For a Trainer, use wrap_trainer."
+    "Remove it. With accelerate use wrap_accelerator in place of wrap_model, and with a Trainer wrap_trainer."
 )
 
 

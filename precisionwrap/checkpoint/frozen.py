@@ -8,6 +8,7 @@ from torch import Tensor
 from precisionwrap.errors import CheckpointError, some
 from precisionwrap.numerics.noise import chunks
 from precisionwrap.policy.fields import dtype_name
+from precisionwrap.ranks.group import Group
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import SAMPLE_SIZE, Shard, sample_positions
 
@@ -17,9 +18,8 @@ _AS_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2**-7, 2**-24
 
 
-def fingerprints(runtime: Runtime, names: set[str]) -> dict[str, dict[str, Any]]:
+def fingerprints(runtime: Runtime, names: set[str], world: Group) -> dict[str, dict[str, Any]]:
     """For each of these weights, its dtype, the sum of its bits and a sample. The same on any layout. Collective."""
-    world = runtime.ranks.all
     shards = [shard for shard in runtime.shards() if shard.name in names and not shard.plan.opaque]
     if not shards:
         return {}
@@ -50,7 +50,9 @@ def _add_part(shard: Shard, total: Tensor, sample: Tensor) -> None:
 def require_same(runtime: Runtime, saved: dict[str, dict[str, Any]], path: object) -> None:
     """Raise on every rank unless the model has the weights of these fingerprints. Collective."""
     changed = [
-        name for name, now in fingerprints(runtime, set(saved)).items() if not _agree(now, saved[name])
+        name
+        for name, now in fingerprints(runtime, set(saved), runtime.ranks.all).items()
+        if not _agree(now, saved[name])
     ]
     if changed:
         raise CheckpointError(

@@ -24,6 +24,7 @@ class OptimizerState:
     """The part of an optimizer, wrapped or stock, that belongs to one model."""
 
     def __init__(self, optimizer: Optimizer, runtime: Runtime) -> None:
+        optimizer = getattr(optimizer, "under_policy", optimizer)  # of one that an accelerator has prepared
         self._optimizer, self._runtime = optimizer, runtime
         inner = optimizer.optimizers if isinstance(optimizer, WrappedOptimizer) else [optimizer]
         shard_of = {id(shard.param): shard for shard in runtime.shards()}

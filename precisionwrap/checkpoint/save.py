@@ -27,6 +27,7 @@ from precisionwrap.exporting.trace import export_layout
 from precisionwrap.internals.nested import tensors_in
 from precisionwrap.policy import as_plain
 from precisionwrap.policy.fields import dtype_name
+from precisionwrap.ranks.group import Group
 from precisionwrap.runtime.runtime import Runtime, runtime_of
 from precisionwrap.shards.shard import Shard
 
@@ -59,19 +60,27 @@ def save(
     trainable_only: bool,
     emas: Sequence[Ema] = (),
     files: Mapping[str, bytes] | None = None,
+    *,
+    alone: bool = False,
 ) -> None:
-    """`save_checkpoint`, with any number of averages. Rank 0's `files`, such as a tokenizer's, go into its export."""
-    world = runtime.ranks.all
-    runtime.backend.meetings.meet("save_checkpoint()")
+    """`save_checkpoint`, with any number of averages.
+
+    Args:
+        files: Rank 0's, such as a tokenizer's. They go into the checkpoint's export.
+        alone: Only rank 0 makes the call, and writes it all. That takes a backend that does not shard.
+    """
+    world = Group(runtime.device) if alone else runtime.ranks.all
+    if not alone:
+        runtime.backend.meetings.meet("save_checkpoint()")
     runtime.plan.notice_buffers(runtime.model)
     with world.together():
         runtime.refuse_while_applied("save_checkpoint()")
         for ema in emas:
             average.require_own(ema, runtime)
         averages, of_modules = [ema.saved() for ema in emas], module_state.collect(runtime.model)
-    layout, export_entry = _layout_or_why_not(runtime)
+    layout, export_entry = _layout_or_why_not(runtime, world)
     left_out = _left_out(runtime, layout, trainable_only)
-    mine = shards_to_write(runtime)
+    mine = set(runtime.shards()) if alone else shards_to_write(runtime)
     with world.together():
         _refuse_shards(extra, runtime)
         pieces, index = _model_pieces(runtime, left_out, mine)
@@ -88,7 +97,7 @@ def save(
             name: torch.tensor(np.frombuffer(content, np.uint8)) for name, content in (files or {}).items()
         },
         "dithered": {name: dtype and dtype_name(dtype) for name, dtype in dithered_dtypes(runtime).items()},
-        "frozen": frozen.fingerprints(runtime, left_out),
+        "frozen": frozen.fingerprints(runtime, left_out, world),
         "computed": layout.computed if layout else {},
         "reloads": runtime.reloads,
         "updates": runtime.updates,
@@ -108,10 +117,10 @@ def save(
     folder.publish(path, manifest, write, world)
 
 
-def _layout_or_why_not(runtime: Runtime) -> tuple[Layout | None, dict[str, Any]]:
+def _layout_or_why_not(runtime: Runtime, world: Group) -> tuple[Layout | None, dict[str, Any]]:
     """The export's layout, and the manifest's entry for it. A model that cannot be exported is still saved."""
     try:
-        layout = export_layout(runtime)
+        layout = export_layout(runtime, world)
     except CheckpointError as error:
         return None, {"error": str(error)}
     return layout, layout.as_plain()

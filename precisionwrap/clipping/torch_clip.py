@@ -120,7 +120,14 @@ def _sort(tensors: Tensors, tensor_of: Callable[[Shard], Tensor | None]) -> _Sor
             runtimes.append(runtime)
             shards += own
     unclaimed -= {id(tensor_of(shard)) for shard in shards}
-    return _Sorted(runtimes, shards, [tensor for tensor in listed if id(tensor) in unclaimed])
+    others = [tensor for tensor in listed if id(tensor) in unclaimed]
+    for tensor in others:
+        if name := registry.replaced_name(tensor):
+            raise PolicyError(
+                f"This clip was given {name} as it was before wrapping replaced it, which gets no gradient. "
+                "Pass model.parameters() of the wrapped model, or use accelerator.clip_grad_norm_."
+            )
+    return _Sorted(runtimes, shards, others)
 
 
 def _total(

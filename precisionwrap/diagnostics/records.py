@@ -13,7 +13,7 @@ Array = NDArray[np.floating]
 # Of each tensor. Stored traces are compared sample by sample, so changing this needs a new trace version.
 SAMPLES = 128
 
-Framework = Literal["loop", "trainer", "lightning", "recipe"]  # who owns the training loop
+Framework = Literal["loop", "accelerate", "trainer", "lightning", "recipe"]  # who owns the training loop
 # nearest: torch's own arithmetic. unbiased: a policy says so, which is then tested. unknown: neither.
 Rounding = Literal["nearest", "unbiased", "unknown"]
 Role = Literal["values", "statistic", "term"]  # of gathered numbers in a loss; `watch/roles.py` explains them

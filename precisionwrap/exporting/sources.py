@@ -7,6 +7,7 @@ from torch import Tensor
 
 from precisionwrap.errors import CheckpointError, some
 from precisionwrap.plan.plan import TensorPlan
+from precisionwrap.ranks.group import Group
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.shard import Shard
 from precisionwrap.shards.values import Draw, full_precision
@@ -63,8 +64,8 @@ class Source(Protocol):
 class LiveSource:
     """Reading is collective: all ranks ask for the same ranges, and all get them."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._world, self._is_sharded = runtime.ranks.all, runtime.backend.is_sharded
+    def __init__(self, runtime: Runtime, world: Group) -> None:
+        self._world, self._is_sharded = world, runtime.backend.is_sharded
         self._plans = {plan.name: plan for plan in runtime.plan.tensors}
         self._shards = {shard.name: shard for shard in runtime.shards()}
         self._average = runtime.applied_average or {}

@@ -23,22 +23,22 @@ from precisionwrap.internals.nested import map_arguments
 from precisionwrap.model_libraries import diffusers, peft, transformers_files
 from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.policy.fields import dtype_name
+from precisionwrap.ranks.group import Group
 from precisionwrap.runtime.runtime import Runtime
 from precisionwrap.shards.arrangement import Arrangement
 from precisionwrap.shards.tracing import Tracer
 
 
 @torch.no_grad()
-def export_layout(runtime: Runtime) -> Layout:
+def export_layout(runtime: Runtime, world: Group) -> Layout:
     """The layout of a live model. Collective: rank 0 works it out for all."""
-    world = runtime.ranks.all
-    whole = _gather_on_rank_0(runtime, _prompt_encoder(runtime))
+    whole = _gather_on_rank_0(runtime, _prompt_encoder(runtime), world)
     layout, needed = _Outcome(None, [])
     with world.together(), _blaming_the_library():
         if world.rank == 0:
             layout, needed = _trace(runtime, whole)
     if needed := world.from_rank_0(needed):
-        whole |= _gather_on_rank_0(runtime, needed)
+        whole |= _gather_on_rank_0(runtime, needed, world)
         with world.together(), _blaming_the_library():
             if world.rank == 0:
                 layout = _trace_with_values(runtime, whole)
@@ -80,11 +80,11 @@ def _blaming_the_library() -> Iterator[None]:
         ) from error
 
 
-def _gather_on_rank_0(runtime: Runtime, names: list[str]) -> dict[str, Tensor]:
-    source, whole = LiveSource(runtime), {}
+def _gather_on_rank_0(runtime: Runtime, names: list[str], world: Group) -> dict[str, Tensor]:
+    source, whole = LiveSource(runtime, world), {}
     for name, spec in source.specs(names).items():
         values = source.read(name, 0, spec.shape.numel()).exact
-        if runtime.ranks.all.rank == 0:
+        if world.rank == 0:
             whole[name] = values.view(spec.shape).to("cpu", copy=True)
     return whole
 

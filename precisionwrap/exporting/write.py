@@ -37,8 +37,9 @@ def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | 
     runtime = runtime_of(model)
     runtime.backend.meetings.meet("export()")
     runtime.plan.notice_buffers(runtime.model)
+    world = runtime.ranks.all
     write_export(
-        Path(path).expanduser(), export_layout(runtime), LiveSource(runtime), dtype, runtime.ranks.all
+        Path(path).expanduser(), export_layout(runtime, world), LiveSource(runtime, world), dtype, world
     )
 
 

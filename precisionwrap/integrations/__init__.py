@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from precisionwrap.policy.sources import BackendSource, PolicySource
 
 AnyTrainer = TypeVar("AnyTrainer")
+AnyAccelerator = TypeVar("AnyAccelerator")
 
 
 def wrap_trainer(
@@ -25,3 +26,20 @@ def wrap_trainer(
 
     put_under_policy(trainer, policy, backend, mesh)
     return trainer
+
+
+def wrap_accelerator(
+    accelerator: AnyAccelerator,
+    policy: PolicySource,
+    backend: BackendSource = "auto",
+    *,
+    mesh: DeviceMesh | None = None,
+) -> AnyAccelerator:
+    """Put every model and optimizer that an `accelerate.Accelerator` goes on to prepare under a policy. Collective.
+
+    The accelerator is changed in place and returned. The other arguments are those of `wrap_model`.
+    """
+    from precisionwrap.integrations.accelerate.setup import put_under_policy
+
+    put_under_policy(accelerator, policy, backend, mesh)
+    return accelerator

@@ -166,13 +166,18 @@ class Session:
                     pairs.append(Pair(prefix, index))
         return pairs
 
-    def save(self, paths: Mapping[Pair, Path], extra: Any, *, averages: bool = True) -> None:
-        """Write a checkpoint for each pair. A model's `Ema`s go into its first. Collective."""
+    def save(
+        self, paths: Mapping[Pair, Path], extra: Any, *, averages: bool = True, alone: bool = False
+    ) -> None:
+        """Write a checkpoint for each pair. A model's `Ema`s go into its first.
+
+        Collective, unless rank 0 calls it `alone`, which it may if nothing is sharded.
+        """
         averaged: set[str] = set()
         for pair, path in paths.items():
             runtime = runtime_of(self.models[pair.prefix])
             emas = list(runtime.emas) if averages and pair.prefix not in averaged else []
-            save(path, runtime, self._optimizer_of(pair), extra, trainable_only=True, emas=emas)
+            save(path, runtime, self._optimizer_of(pair), extra, trainable_only=True, emas=emas, alone=alone)
             averaged.add(pair.prefix)
 
     def open(self, pair: Pair, path: Path) -> Checkpoint:

@@ -121,7 +121,9 @@ class StateDicts:
         finally:
             self._waiting = None
         if isinstance(result, torch_private.IncompatibleKeys):
-            result = self._without_ties(result, waiting)
+            result = torch_private.IncompatibleKeys(*(list(map(modules.clean, names)) for names in result))
+            if strict:  # Otherwise the names are torch's, and safetensors' load_model counts on those.
+                result = self._without_ties(result, waiting)
             if strict and any(result):
                 raise StateDictError(
                     f"The state dict lacks [{some(result.missing_keys)}] and has the unknown "
@@ -136,7 +138,7 @@ class StateDicts:
         known = {
             name for shard in self._runtime.backend.shards if shard in found for name in shard.plan.slots
         }
-        missing, unexpected = ([modules.clean(name) for name in names] for names in result)
+        missing, unexpected = result
         return torch_private.IncompatibleKeys([name for name in missing if name not in known], unexpected)
 
     def _take(self, module: nn.Module, state: State, prefix: str) -> None:

@@ -1,5 +1,6 @@
 """Scripts in which a framework owns the loop."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -64,6 +65,30 @@ def test_a_trainer_is_cured_by_its_lines(tmp_path: Path) -> None:
     assert findings(tmp_path / "after") == {}
     assert read(tmp_path / "after").steps == 4 and read(tmp_path / "after").framework == "trainer"
     assert set(read(tmp_path / "after").tensors) == set(read(tmp_path / "before").tensors)
+
+
+def test_a_loop_on_accelerate_is_cured_by_its_lines(tmp_path: Path) -> None:
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    def script(fix: tuple[str, ...] = ()) -> None:
+        accelerator, model = Accelerator(), Net().bfloat16()
+        exec("\n".join(fix), {"accelerator": accelerator})
+        model, optimizer = accelerator.prepare(model, adamw(model, 6e-7))
+        for inputs, labels in itertools.islice(batches(), 4):
+            accelerator.backward(cross_entropy(model(inputs.bfloat16()), labels))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    try:
+        watch(script, tmp_path / "before")
+        lines = findings(tmp_path / "before")["lost-updates"].lines
+        watch(lambda: script(lines), tmp_path / "after")
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    assert lines[-1].startswith('pw.wrap_accelerator(accelerator, "bf16_sr")')
+    assert findings(tmp_path / "after") == {}
+    assert read(tmp_path / "after").steps == 4 and read(tmp_path / "after").framework == "accelerate"
 
 
 def lightning_trainer(folder: Path, **options: object) -> None:

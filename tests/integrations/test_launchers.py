@@ -1,4 +1,4 @@
-"""A trl script with the one line, started as users start it."""
+"""A trl script and a loop on accelerate, each with its one line, started as users start it."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import pytest
 import torch
 
 SCRIPT = """
-import json, sys, torch, trl
+import accelerate, json, sys, torch, trl
 import precisionwrap as pw
 from tests.integrations.trainers import model, rows, tokenizer
 
@@ -21,6 +21,14 @@ args = trl.SFTConfig(
 trainer = trl.SFTTrainer(model(), args, train_dataset=rows("sft", 8, 0), processing_class=tokenizer())
 pw.wrap_trainer(trainer, "fp32_master", "fsdp2")
 loss = trainer.train().training_loss
+
+accelerator = pw.wrap_accelerator(accelerate.Accelerator(cpu=args.use_cpu), "fp32", "fsdp2")
+net = torch.nn.Linear(1, 2, bias=False)
+torch.nn.init.zeros_(net.weight)
+net, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), lr=1))
+accelerator.backward(net(torch.full((1,), float(accelerator.process_index))).sum())
+optimizer.step()
+assert accelerator.get_state_dict(net)["weight"].tolist() == [[-0.5], [-0.5]]
 if trainer.is_world_process_zero():
     print("RESULT", json.dumps([pw.describe(trainer.model).splitlines()[0], loss]))
 """

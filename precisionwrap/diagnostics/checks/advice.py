@@ -50,6 +50,7 @@ ADVICE = {
         "under fp32_master.",
         needs="preset",
         fix_in={
+            "accelerate": 'Keep the model in float32, and set mixed_precision="bf16" or "fp16".',
             "trainer": "Load the model with dtype=torch.float32, and set bf16=True or fp16=True.",
             "lightning": 'Keep the model in float32, and set precision="bf16-mixed" or "16-mixed".',
         },
@@ -60,6 +61,7 @@ ADVICE = {
         "{preset} scales the loss, and keeps the scale as high as float16 allows.",
         needs="preset",
         fix_in={
+            "accelerate": 'Keep the model in float32, and set mixed_precision="fp16", which scales the loss.',
             "trainer": "Load the model with dtype=torch.float32, and set fp16=True, which scales the loss.",
             "lightning": 'Keep the model in float32, and set precision="16-mixed", which scales the loss.',
         },
@@ -157,7 +159,7 @@ def with_advice(findings: list[Finding], run: Run) -> list[Finding]:
             advice = _TOO_SMALL_FOR_FLOAT32
         fix = advice.fix_in.get(run.framework, advice.fix)
         lines = _lines(finding, advice, preset, run)
-        if run.framework == "loop" and advice.in_loop:
+        if run.framework in ("loop", "accelerate") and advice.in_loop:
             lines = (*(lines or [_IMPORT]), *advice.in_loop)
         advised.append(
             replace(finding, fix=fix, policy_fix=advice.policy_fix.format(preset=preset), lines=lines)
@@ -199,6 +201,8 @@ def _code(framework: Framework, preset: str | None, settings: dict[str, Any]) ->
     if settings:
         keywords = ", ".join(f"{name}={value!r}" for name, value in settings.items()).replace("'", '"')
         policy = f"pw.load_policy({policy}, {keywords})"
+    if framework == "accelerate":
+        return _IMPORT, f"pw.wrap_accelerator(accelerator, {policy})  # before prepare()"
     if framework == "trainer":
         return _IMPORT, f"pw.wrap_trainer(trainer, {policy})  # before train()"
     if framework == "lightning":

@@ -11,6 +11,7 @@ _LOOPS: dict[str, Framework] = {
     "lightning.pytorch.trainer.trainer": "lightning",
     "pytorch_lightning.trainer.trainer": "lightning",
 }
+_ACCELERATORS = ("accelerate.accelerator", "precisionwrap.integrations.accelerate.base")
 # Other projects have a package named `recipes` too. Ours lies beside precisionwrap.
 _RECIPE_LOOP = Path(__file__).resolve().parents[3] / "recipes" / "training" / "loop.py"
 
@@ -29,10 +30,13 @@ def script_name() -> str | None:
 
 def framework() -> Framework:
     """Call this within backward. A script may import a framework, and still write its own loop."""
+    found: Framework = "loop"
     for frame, _ in traceback.walk_stack(None):
         module = frame.f_globals.get("__name__", "")
         if module in _LOOPS:
             return _LOOPS[module]
         if module == "recipes.training.loop" and Path(frame.f_code.co_filename).resolve() == _RECIPE_LOOP:
             return "recipe"
-    return "loop"
+        if module in _ACCELERATORS:
+            found = "accelerate"  # unless a framework further out is built on it
+    return found
