@@ -28,7 +28,7 @@ _COMPRESSION = {"fp16_compress": torch.float16, "bf16_compress": torch.bfloat16}
 
 
 @dataclass
-class Piece:
+class LocalRange:
     """One rank's part of one weight: a box of `size` at `offset`, in the whole or in its flattened form."""
 
     param: Tensor  # the object that an optimizer holds
@@ -51,12 +51,12 @@ class Piece:
         return tensor if tensor.numel() == math.prod(self.size) else None
 
 
-def piece_of(param: Tensor) -> Piece:
+def piece_of(param: Tensor) -> LocalRange:
     shape = tuple(param.shape)
     if isinstance(param, DTensor):
         size, offset = compute_local_shape_and_global_offset(shape, param.device_mesh, param.placements)
-        return Piece(param, shape, offset, size)
-    return Piece(param, shape, (0,) * len(shape), shape)
+        return LocalRange(param, shape, offset, size)
+    return LocalRange(param, shape, (0,) * len(shape), shape)
 
 
 def local_of(tensor: Tensor) -> Tensor:
@@ -85,9 +85,9 @@ def backend_of(root: nn.Module) -> str | None:
     return next((name for cls, name in _WRAPPERS.items() if any(isinstance(m, cls) for m in modules)), None)
 
 
-def weights(root: nn.Module) -> Iterator[tuple[nn.Module, str, Piece]]:
+def weights(root: nn.Module) -> Iterator[tuple[nn.Module, str, LocalRange]]:
     """Each weight's module, attribute and piece, in the model's order. A tied weight comes once."""
-    managed: dict[nn.Module, dict[str, Piece]] = {}
+    managed: dict[nn.Module, dict[str, LocalRange]] = {}
     for module in root.modules():
         for owner, attribute, piece in (*_fsdp1_weights(module), *_fsdp2_weights(module)):
             managed.setdefault(owner, {})[attribute] = piece
@@ -140,13 +140,13 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _fsdp1_weights(module: nn.Module) -> Iterator[tuple[nn.Module, str, Piece]]:
+def _fsdp1_weights(module: nn.Module) -> Iterator[tuple[nn.Module, str, LocalRange]]:
     if not isinstance(module, FullyShardedDataParallel) or (handle := module._handle) is None:
         return
     flat = handle.flat_param
     for index, (info, part) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
         start, count = part.offset_in_shard or 0, part.numel_in_shard or 0
-        piece = Piece(flat, tuple(flat._shapes[index]), (part.intra_param_start_idx or 0,), (count,))
+        piece = LocalRange(flat, tuple(flat._shapes[index]), (part.intra_param_start_idx or 0,), (count,))
         if flat._params is None:
             piece.window = slice(start, start + count)
         else:
@@ -155,7 +155,7 @@ def _fsdp1_weights(module: nn.Module) -> Iterator[tuple[nn.Module, str, Piece]]:
         yield info.module, info.param_name, piece
 
 
-def _fsdp2_weights(module: nn.Module) -> Iterator[tuple[nn.Module, str, Piece]]:
+def _fsdp2_weights(module: nn.Module) -> Iterator[tuple[nn.Module, str, LocalRange]]:
     if not isinstance(module, FSDPModule):
         return
     for group in versions.param_groups(module):

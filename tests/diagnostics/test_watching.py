@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from precisionwrap.backends.observe import Piece, matmul_dtype
+from precisionwrap.backends.observe import LocalRange, matmul_dtype
 from precisionwrap.diagnostics import formats
 from precisionwrap.diagnostics.launch import report
 from precisionwrap.diagnostics.rendezvous import OVERTIME
@@ -268,7 +268,7 @@ def test_the_log_does_not_grow_with_the_weights(tmp_path: Path) -> None:
 def test_a_piece_samples_the_same_elements_as_the_whole(offset: tuple, size: tuple) -> None:
     whole = torch.arange(37 * 50).view(37, 50)
     local = whole[offset[0] : offset[0] + size[0], offset[1] : offset[1] + size[1]]
-    slots, index = sampling.locate(Piece(local, (37, 50), offset, size))
+    slots, index = sampling.locate(LocalRange(local, (37, 50), offset, size))
     wanted = sampling.positions(whole.numel())
     assert local.take(index).tolist() == wanted[slots].tolist() == [i for i in wanted if i in local]
 

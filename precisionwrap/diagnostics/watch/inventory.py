@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from precisionwrap.backends import observe
-from precisionwrap.backends.observe import Piece
+from precisionwrap.backends.observe import LocalRange
 from precisionwrap.diagnostics.records import SAMPLES, Spec
 from precisionwrap.diagnostics.watch import sampling
 from precisionwrap.plan.exclusions import is_norm
@@ -29,7 +29,11 @@ class Weight:
     """A trainable tensor, and how to sample this rank's piece of it."""
 
     def __init__(
-        self, piece: Piece, module: nn.Module | None, shard: Shard | None = None, policy: Policy | None = None
+        self,
+        piece: LocalRange,
+        module: nn.Module | None,
+        shard: Shard | None = None,
+        policy: Policy | None = None,
     ) -> None:
         self.piece, self.param, self.module = piece, piece.param, module
         self.shard, self.policy = shard, policy  # if `wrap_model` manages it
@@ -164,7 +168,7 @@ class Inventory:
         for module, attribute, weight in found:
             self._add(observe.join(self._names[module], attribute), weight)
 
-    def _is_new(self, piece: Piece) -> bool:
+    def _is_new(self, piece: LocalRange) -> bool:
         param = piece.param
         usable = param.requires_grad and sampling.is_arithmetic(param) and not param.is_meta
         return usable and math.prod(piece.shape) > 0 and id(param) not in self._params
@@ -175,7 +179,7 @@ class Inventory:
 
 
 def managed(shard: Shard, runtime: Runtime) -> Weight:
-    piece = Piece(shard.param, tuple(shard.shape), (shard.start,), (shard.stop - shard.start,))
+    piece = LocalRange(shard.param, tuple(shard.shape), (shard.start,), (shard.stop - shard.start,))
     piece.compute, piece.reduce = shard.plan.compute, runtime.policy.reduce_dtype
     return Weight(piece, shard.plan.slots[shard.name][0], shard, runtime.policy)
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from precisionwrap.backends.observe import Piece
+from precisionwrap.backends.observe import LocalRange
 from precisionwrap.diagnostics.records import SAMPLES, Array
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -30,7 +30,7 @@ def positions(numel: int) -> NDArray[np.int64]:
     return edges[:-1] + scatter(count) % np.diff(edges)
 
 
-def locate(piece: Piece) -> tuple[list[int], Tensor]:
+def locate(piece: LocalRange) -> tuple[list[int], Tensor]:
     """Which of the whole tensor's samples lie in this piece, and their flat indices within it."""
     flat = positions(math.prod(piece.shape))
     size, offset = np.array(piece.size or (1,)), np.array(piece.offset or (0,))
