@@ -49,6 +49,8 @@ FORMS = {
     "sharegpt.jsonl": lines(
         {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]} for q, a in PAIRS
     ),
+    "ms-swift.jsonl": lines({"conversation": [{"human": q, "assistant": a}]} for q, a in PAIRS),
+    "pandas.jsonl": lines({"instruction": q, "input": float("nan"), "output": a} for q, a in PAIRS),
     "parts.jsonl": lines(
         {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]}
         for turns in CONVERSATIONS
@@ -171,6 +173,16 @@ def test_a_code_page_is_never_guessed(read, words, encoding):
             with pytest.raises(RecipeError, match=f"{name}:2: .*dataset.encoding"):
                 read(name, content)
             assert tuple(turn["content"] for turn in read(name, content, encoding)[0]) == words
+
+
+@pytest.mark.parametrize(
+    "words", ["a", "Some text, and then\nmore", "Шлюз и дюйм", "日本語の文章です。", "café " * 50]
+)
+def test_a_stray_zero_does_not_make_utf8_pass_for_utf16(read, words):
+    several = (f"{words}\n" * 99 + "\0") * 4
+    for content in (f"{words}\0\n", f"{words} \0\n", f"{words}\0{words}", f"{words}\0{words}\n", several):
+        with pytest.raises(RecipeError, match="NUL"):
+            read("a.txt", content)
 
 
 def test_a_named_code_page_garbles_no_unicode_file(read):

@@ -65,7 +65,14 @@ def test_a_column_that_may_be_part_of_the_task_is_refused_until_it_is_ignored(re
 
 
 def test_what_is_only_about_a_record_is_listed_once():
-    about = {"prompt_id": "x7", "Source": "web", "qualityScore": "high", "turns": 2, "day": "2024-01-31"}
+    about = {
+        "answer_id": "x7",
+        "video_id": "v",
+        "Source": "web",
+        "qualityScore": "high",
+        "turns": 2,
+        "day": "2024-01-31",
+    }
     about |= {
         "metadata": {"by": "me"},
         "model_name": "m",

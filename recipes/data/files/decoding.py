@@ -42,15 +42,18 @@ class TextFile:
                 if len(line) > limit:
                     raise too_long(f"{self.path}:{number}", limit)
                 if found := _NOT_TEXT.search(line):
-                    name = codecs.lookup(self.encoding).name.upper()
-                    fault = "holds a NUL byte" if found[0] == "\0" else f"is not {name}"
-                    raise RecipeError(f"{self.path}:{number}: this line {fault}. {_WAY_OUT}")
+                    raise RecipeError(f"{self.path}:{number}: {self._fault(found[0])}")
                 yield line.removeprefix("\ufeff")  # files that were joined bring a mark each
 
     def opening(self) -> str:
         """The first characters past any white space, to tell the format by."""
         with self._text() as text:
             return text.read(4096).removeprefix("\ufeff").lstrip()
+
+    def _fault(self, character: str) -> str:
+        if character == "\0":
+            return "this line holds a NUL byte. Remove it, or name the file's encoding as dataset.encoding."
+        return f"this line is not {codecs.lookup(self.encoding).name.upper()}. {_WAY_OUT}"
 
     @contextmanager
     def _text(self) -> Iterator[IO[str]]:
@@ -64,8 +67,8 @@ class TextFile:
 def open_text(path: str, encoding: str | None = None) -> TextFile:
     """The file in the encoding given, or else in Unicode. One legacy code page cannot be told from another."""
     sample = _sample(path)
-    # Almost any bytes are valid UTF-16, but real text in it has a byte-order mark or zeros.
-    candidates = ["utf_8", "utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if b"\0" in sample else [])]
+    # Almost any bytes are valid UTF-16, but real text in it has a byte-order mark, or more zeros than a stray one.
+    candidates = ["utf_8", "utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if sample.count(0) > 1 else [])]
     found = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=math.inf).best()
     if encoding is None:
         return TextFile(path, found.encoding if found else "utf_8")

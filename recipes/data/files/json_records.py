@@ -21,8 +21,9 @@ _WRAPPER = re.compile(r'\s*\{\s*"(?:data|examples|records|rows|train)"\s*:\s*(?=
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
     for key, value in pairs:
-        if record.setdefault(key, value) != value:
+        if key in record and record[key] != value:
             raise ValueError(f'"{key}" is given twice, with different values. Remove one.')
+        record.setdefault(key, value)
     return record
 
 

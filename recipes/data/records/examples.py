@@ -14,7 +14,11 @@ from recipes.data.records.values import BadRecord, as_list, as_text, from_json, 
 
 PASSED_OVER = "with a reply that is marked as context, and is not learnt"
 
-_PREFERENCES = ({"chosen", "rejected"}, {"preferredoutput", "nonpreferredoutput"})
+_PREFERENCES = (
+    {"chosen", "rejected"},
+    {"chosenmessages", "rejectedmessages"},
+    {"preferredoutput", "nonpreferredoutput"},
+)
 
 
 @dataclass(frozen=True)

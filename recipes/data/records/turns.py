@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from recipes.data.records.marks import is_marked_to_learn, partly_marked
@@ -53,7 +53,7 @@ def reasoning_of(turn: Message) -> str:
 def read_turns(value: object, name: str, read_marks: bool = True) -> list[Message]:
     """Each turn with a standard role and with text as its content. `name` is the column's, for messages."""
     turns: list[Message] = []
-    for item in as_list(value, name):
+    for item in _unpaired(as_list(value, name)):
         turn = _turn(item, name)
         is_reply = turn["role"] == "assistant"
         if read_marks and not is_marked_to_learn(item, is_reply) and is_target(turn):
@@ -68,6 +68,16 @@ def read_turns(value: object, name: str, read_marks: bool = True) -> list[Messag
         else:
             turns.append(turn)
     return turns
+
+
+def _unpaired(items: list[Any]) -> Iterator[Any]:
+    """ms-swift's ShareGPT holds a question and its reply in one item."""
+    for item in items:
+        if isinstance(item, Mapping) and item.keys() == {"human", "assistant"}:
+            yield {"role": "user", "content": item["human"]}
+            yield {"role": "assistant", "content": item["assistant"]}
+        else:
+            yield item
 
 
 def _continues(reply: Message, item: Mapping[str, Any], read_marks: bool) -> bool:

@@ -24,7 +24,9 @@ _METADATA_NAMES = re.compile("lang|language|topic|subject|domain|level|channel|d
 # These count whatever they hold, be it numbers or a path.
 _MEDIA_WORDS = re.compile("(image|img|video|audio)s?")
 _TOKEN_NAMES = re.compile("inputids|labels|(completion|assistant|loss)masks?")
-_TASK_NAMES = re.compile("choices|options|(answer|correct|target).*")
+_TASK_NAMES = re.compile(
+    "choices|options|answers?|targets?|(answer|correct|target)(key|index|idx|option|choice)"
+)
 _WEIGHT_NAMES = re.compile("(loss|sample)?weight|lossscale|train")
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -72,8 +74,8 @@ def ignoring(names: list[str], columns: Columns) -> str:
 
 def _cannot_be_learnt(name: str, value: object, is_raw_text: bool) -> str | None:
     """Why the recipes cannot do what this column asks, if it asks anything."""
-    plain = plain_name(name)
-    if any(map(_MEDIA_WORDS.fullmatch, _words(name))) and _holds_text(value):
+    plain, words = plain_name(name), _words(name)
+    if any(map(_MEDIA_WORDS.fullmatch, words)) and words[-1] != "id" and _holds_text(value):
         return "holds images, video or sound, and the recipes learn from text alone"
     if _TOKEN_NAMES.fullmatch(plain) and isinstance(value, list):
         return "holds tokens or labels of its own, and the recipes make theirs from the text"
@@ -95,9 +97,7 @@ def _may_be_task(name: str, value: object) -> bool:
     plain = plain_name(name)
     if plain in ("chosen", "rejected"):  # the form of preference data, which a reply outranks
         return False
-    if _TASK_NAMES.fullmatch(plain) and _words(name)[-1:] not in (["score"], ["type"], ["source"], ["model"]):
-        return True
-    return not _is_metadata(name) and _holds_text(value)
+    return bool(_TASK_NAMES.fullmatch(plain)) or (not _is_metadata(name) and _holds_text(value))
 
 
 def _is_in_turns(name: str, value: object, turns: list[Message] | None) -> bool:

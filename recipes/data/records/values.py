@@ -71,7 +71,8 @@ def part_value(part: Mapping[str, Any], name: str) -> Any:
 def _text_part(part: Mapping[str, Any], name: str) -> str:
     if part["type"] not in _TEXT_PARTS:
         raise BadRecord(
-            f'"{name}" has a part of type {show(part["type"])}. It must be text: remove the part.'
+            f'"{name}" has a part of type {show(part["type"])}. It must be text: remove the part, '
+            'or write a tool call under "tool_calls", and its result as a turn of the role "tool".'
         )
     return as_text(part_value(part, name), name)
 
