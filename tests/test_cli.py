@@ -54,6 +54,7 @@ def test_a_script_runs_as_itself_with_fixed_seeds_and_keeps_its_bits(
     assert json.loads((tmp_path / "out" / "findings.json").read_text()) == []
 
 
+@pytest.mark.slow
 def test_an_endless_script_is_stopped_even_if_it_catches_everything(tmp_path: Path) -> None:
     body = """
         model = torch.nn.Linear(8, 8).bfloat16()
@@ -72,6 +73,7 @@ def test_an_endless_script_is_stopped_even_if_it_catches_everything(tmp_path: Pa
     assert trace.load(tmp_path).steps == 10
 
 
+@pytest.mark.slow
 def test_ranks_that_a_script_spawns_are_watched_and_stopped_together(
     tmp_path: Path, capfd: pytest.CaptureFixture
 ) -> None:
@@ -90,6 +92,7 @@ def test_ranks_that_a_script_spawns_are_watched_and_stopped_together(
     )
 
 
+@pytest.mark.slow
 def test_the_report_is_titled_with_the_script_and_not_its_launcher(
     tmp_path: Path, capfd: pytest.CaptureFixture
 ) -> None:
@@ -100,6 +103,7 @@ def test_the_report_is_titled_with_the_script_and_not_its_launcher(
     assert trace.load(tmp_path).setup["script"] == "train.py"
 
 
+@pytest.mark.slow
 def test_under_torchrun_one_ranks_error_is_shown_and_none_hangs(tmp_path: Path) -> None:
     body = """
         import time
@@ -176,6 +180,7 @@ def test_export_turns_a_checkpoint_into_safetensors(tmp_path: Path) -> None:
     assert torch.equal(exported["weight"], pw.full_state_dict(model)["weight"].bfloat16())
 
 
+@pytest.mark.slow
 def test_a_recipe_starts_beside_a_recipes_folder_of_the_users(tmp_path: Path) -> None:
     (tmp_path / "recipes").mkdir()
     (tmp_path / "recipes" / "__init__.py").write_text("raise SystemExit('the wrong recipes')")

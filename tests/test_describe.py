@@ -72,6 +72,7 @@ def compare_with_a_step(backend, policy, make_optimizer, average, micro_batches)
     assert ("and average (" in table) == bool(ema)
 
 
+@pytest.mark.sweep
 @on_ranks()
 def test_it_counts_the_bytes_that_a_step_holds(backend):
     # No Python object holds DDP's buckets once the gradients are gone.

@@ -32,6 +32,7 @@ WRAP = "model = pw.wrap_model(torch.nn.Linear(4, 4), 'fp32_master', 'ddp')"
 OWN_GROUP = "dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [WRAP, f"{OWN_GROUP}; {WRAP}"], ids=["our group", "the script's group"])
 def test_a_collective_just_before_the_end_does_not_abort_the_process(start):
     command = [sys.executable, "-c", SCRIPT.format(start=start)]
@@ -128,6 +129,7 @@ Path("failing").touch()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.accelerator.device_count() == 1, reason="needs two devices, or none")
 @pytest.mark.parametrize("failure", ["raise ValueError('my own words')", "sys.exit('my own words')"])
 def test_a_failed_rank_ends_a_torchrun_job(tmp_path, failure):

@@ -28,6 +28,7 @@ def empty(case=LLAMA):
     return model
 
 
+@pytest.mark.sweep
 @on_ranks(
     "single",
     *DISTRIBUTED,

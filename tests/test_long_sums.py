@@ -16,6 +16,7 @@ from tests.helpers import DEVICE, Dot, collectives, distance, on_ranks, rank, wo
 SYNCS = {"last": lambda i: i == 511, "never": lambda i: False, "every other": lambda i: i % 2 == 1}
 
 
+@pytest.mark.sweep
 @on_ranks("single", "ddp", "fsdp1", syncs=SYNCS)
 def test_512_micro_batches_lose_nothing(backend, syncs):
     generator = torch.Generator().manual_seed(0)

@@ -1,32 +1,30 @@
-"""The tiers divide the suite: each case is in one, and a matrix keeps every value in its own."""
+"""The tiers divide the suite: each case is in one, and the quick one keeps every value of a matrix."""
 
 import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 SUITE = """
 import pytest
-backends = pytest.mark.parametrize("backend", ["a", "b"])
-policies = pytest.mark.parametrize("policy", ["x", "y", "z"])
+backends = pytest.mark.parametrize("backend", ["single", "ddp", "fsdp2"])
+policies = pytest.mark.parametrize("policy", ["x", "y"])
 
 def test_plain(): pass
-@backends
-def test_list(backend): pass
 @policies
 @backends
 def test_matrix(backend, policy): pass
 @pytest.mark.slow
-@policies
 @backends
-def test_slow(backend, policy): pass
+def test_slow(backend): pass
 @pytest.mark.sweep
-def test_sweep(): pass
+@backends
+def test_swept(backend): pass
 """
-DIAGONAL, REST = ("a-x", "b-y", "a-z"), ("b-x", "a-y", "b-z")
 
 
 @pytest.fixture
@@ -47,16 +45,20 @@ def chosen(tmp_path):
     return collect
 
 
-def cases(test, ids):
-    return {f"{test}[{case}]" for case in ids}
+def counts(cases):
+    return Counter(case.partition("[")[0] for case in cases)
 
 
-def test_each_case_is_in_one_tier(chosen):
-    assert chosen() == {"plain", *cases("list", "ab"), *cases("matrix", DIAGONAL)}
-    assert chosen("--tier", "slow") == cases("matrix", REST) | cases("slow", DIAGONAL)
-    assert chosen("--tier", "sweep") == {"sweep", *cases("slow", REST)}
+def test_each_case_is_in_one_tier_and_each_value_is_quick_on_real_ranks(chosen):
+    quick, slow, sweep = chosen(), chosen("--tier", "slow"), chosen("--tier", "sweep")
+    assert counts(quick) == {"plain": 1, "matrix": 2, "swept": 1}
+    assert counts(slow) == {"matrix": 4, "slow": 3}
+    assert counts(sweep) == {"swept": 2}
+    assert len(quick | slow | sweep) == 13
+    assert quick & {"swept[ddp]", "swept[fsdp2]"}
+    assert {"matrix[ddp-x]", "matrix[fsdp2-y]"} < quick or {"matrix[fsdp2-x]", "matrix[ddp-y]"} < quick
 
 
 def test_a_named_test_runs_whatever_its_tier(chosen):
-    assert chosen("test_suite.py::test_slow") == cases("slow", DIAGONAL + REST)
-    assert chosen("-k", "test_sweep") == {"sweep"}
+    assert counts(chosen("test_suite.py::test_slow")) == {"slow": 3}
+    assert counts(chosen("-k", "test_swept")) == {"swept": 3}

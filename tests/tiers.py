@@ -4,16 +4,19 @@
     slow    .ci/run, after the quick tier
     sweep   scripts/sweeps/matrices, and not CI
 
-A test is quick, unless it is marked `slow` or `sweep`. One rule thins out matrices: a test with several
-parameters, such as backends by policies, keeps enough cases in its tier to use every value of each. Its other
-cases go one tier down.
+A test is quick unless it is marked `slow`. Of a parametrized test, the quick tier runs each value once, on a
+backend that differs from test to test. The other cases are its *repeats*. They are slow, or in the sweep tier if
+the test is marked `sweep`. So CI runs every test, and every value of its parameters but the backend.
 """
 
-from collections import defaultdict
+import random
+import re
+from collections import Counter, defaultdict
 
 import pytest
 
 TIERS = ("quick", "slow", "sweep")
+BACKEND = re.compile(r"(single|ddp|fsdp1|fsdp2)(x\d+)?")  # as in a case's id
 
 
 def pytest_addoption(parser):
@@ -26,7 +29,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of scripts/test, and run by .ci/run")
-    config.addinivalue_line("markers", "sweep: left out of CI, and run by scripts/sweeps/matrices")
+    config.addinivalue_line(
+        "markers", "sweep: its repeats are left out of CI, and run by scripts/sweeps/matrices"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)  # before -k removes any case of a matrix
@@ -40,35 +45,42 @@ def pytest_collection_modifyitems(config, items):
 
 
 def assign_tiers(items):
-    matrices = defaultdict(list)
+    tests = defaultdict(list)
     for item in items:
-        matrices[item.nodeid.partition("[")[0], _marked_tier(item)].append(item)
+        tests[item.nodeid.partition("[")[0]].append(item)
     tiers = {}
-    for (_, tier), cases in matrices.items():
-        tier_below = TIERS[min(TIERS.index(tier) + 1, len(TIERS) - 1)]
-        kept = _cases_that_use_every_value(cases)
-        tiers |= {case: tier if case in kept else tier_below for case in cases}
+    for name, cases in tests.items():
+        firsts = _cases_that_use_each_value(cases, seed=name)
+        for case in cases:
+            if case in firsts:
+                tiers[case] = "slow" if case.get_closest_marker("slow") else "quick"
+            else:
+                tiers[case] = "sweep" if case.get_closest_marker("sweep") else "slow"
     return tiers
 
 
-def _marked_tier(item):
-    return next((tier for tier in ("sweep", "slow") if item.get_closest_marker(tier)), "quick")
+def _cases_that_use_each_value(cases, seed):
+    """Take the case with the most unused values until none is left, on the backend that has been used least."""
+    cases = random.Random(seed).sample(cases, len(cases))
+    cases.sort(key=lambda case: _backend(case).startswith("single"))  # real ranks come first
+    unused = {value for case in cases for value in _values(case)}
+    chosen, backends = set(), Counter()
+    while unused or not chosen:
+        best = max(cases, key=lambda case: (len(_values(case) & unused), -backends[_backend(case)]))
+        chosen.add(best)
+        unused -= _values(best)
+        backends[_backend(best)] += 1
+    return chosen
 
 
-def _cases_that_use_every_value(cases):
-    """Take the case with the most unused values, until none is left. Ties go to the least used ones."""
-    values = {case: _values(case) for case in cases}
-    uses = {value: 0 for case in cases for value in values[case]}
-    kept = set()
-    while not kept or 0 in uses.values():
-        best = min(cases, key=lambda case: sorted(uses[value] for value in values[case]))
-        kept.add(best)
-        for value in values[best]:
-            uses[value] += 1
-    return kept
+def _backend(case):
+    return next(filter(BACKEND.fullmatch, _ids(case)), "")
 
 
-def _values(item):
-    """For each `parametrize` of the test, its place and the id of this case's value."""
-    callspec = getattr(item, "callspec", None)
-    return list(enumerate(callspec._idlist)) if callspec else []
+def _values(case):
+    return {(place, value) for place, value in enumerate(_ids(case)) if not BACKEND.fullmatch(value)}
+
+
+def _ids(case):
+    """One for each `parametrize` of the test. pytest's public `callspec.id` joins them beyond telling apart."""
+    return case.callspec._idlist if hasattr(case, "callspec") else []

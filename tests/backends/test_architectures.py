@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch.nn import functional as F
 
@@ -29,6 +30,7 @@ ODD = {
 }
 
 
+@pytest.mark.slow
 @on_ranks(BOTH, model_type=ODD)
 def test_odd_language_models(model_type):
     assert check_gradients(architectures.tiny_causal_lm(model_type), DISTRIBUTED) == ODD[model_type]
@@ -39,6 +41,7 @@ def test_shared_keys_and_values_on_one_process(model_type):
     assert check_gradients(architectures.tiny_causal_lm(model_type), ["single"]) is None
 
 
+@pytest.mark.slow
 @on_ranks(BOTH, name=["unet", "dit"])
 def test_diffusion_models(name):
     def loss(model, seed):

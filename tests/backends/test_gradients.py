@@ -40,6 +40,7 @@ def accumulate(model, optimizer, values, local):
     return pw.full_grads(model)["w"].tolist()
 
 
+@pytest.mark.sweep
 @on_ranks("single", *DISTRIBUTED, ("fsdp1", 1), policy=WIDE_SUMS, local=[False, True])
 def test_micro_batches_add_up_in_the_accumulate_dtype(backend, policy, local):
     model, optimizer = wrapped_sgd(Dot([1.0, 1.0]), WIDE_SUMS[policy], backend)

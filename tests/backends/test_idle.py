@@ -52,6 +52,7 @@ def without_gradient(model):
     return {name for name, param in model.named_parameters() if param.grad is None}
 
 
+@pytest.mark.sweep
 @on_ranks(
     setting=[
         ("wrapped", None, True), ("stock", None, True), ("wrapped", True, True), ("wrapped", False, True),

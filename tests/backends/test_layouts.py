@@ -65,6 +65,7 @@ def trains_like_plain_torch(backend, **options):
     assert distance(pw.full_state_dict(model), plain.cpu().state_dict()) < 1e-6
 
 
+@pytest.mark.sweep
 @on_ranks("single", *((name, size) for name in DISTRIBUTED for size in (1, 2, 3)), shard=["zero2", "zero3"])
 def test_any_world_size_trains_like_plain_torch(backend, shard):
     trains_like_plain_torch({"name": backend, "shard": shard})
@@ -118,6 +119,7 @@ def checkpointed(model, how):
     return model
 
 
+@pytest.mark.sweep
 @on_ranks(how=["hugging_face", "reentrant", "torch"], unused_params=[False, True])
 def test_activation_checkpointing_changes_no_bit(backend, how, unused_params):
     backend, model, calls = {"name": backend, "unused_params": unused_params}, LLAMA.build(), []
@@ -141,6 +143,8 @@ def test_compiled_blocks_share_one_unbroken_graph(backend, checkpointing):
     assert_identical(pw.full_grads(model), gradients(SMALL.build(), backend, case=SMALL))
 
 
+@pytest.mark.sweep
+@pytest.mark.slow
 @on_ranks(when=["before", "after", "in_place"])
 def test_a_compiled_llama(backend, when):
     torch.compiler.reset()

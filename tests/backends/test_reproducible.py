@@ -86,6 +86,7 @@ def on_one_process(ranks):
 QUICK = {1: ["bf16_sr"], 2: ["bf16_8bit"], 3: ["fp32_master", "fp16_master", "bf16_lean"], 6: []}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", QUICK)
 def test_any_layout_gives_the_same_bits(ranks, on_one_process, size, pytestconfig):
     if not (names := list(CASES) if pytestconfig.option.all_layouts else QUICK[size]):

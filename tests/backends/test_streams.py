@@ -80,12 +80,14 @@ def races_in(backend, case):
     return "\n".join(sorted(races.found))
 
 
+@pytest.mark.sweep
 @on_ranks(*DISTRIBUTED, case=CASES)
 def test_no_stream_runs_ahead(backend, case):
     found = races_in(backend, CASES[case])
     assert not found, found
 
 
+@pytest.mark.slow
 @on_ranks(*((name, 4) for name in SHARDED), case=HYBRID_CASES)
 def test_no_stream_runs_ahead_on_a_hybrid_mesh(backend, case):
     found = races_in(backend, HYBRID_CASES[case])

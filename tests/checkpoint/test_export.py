@@ -15,6 +15,7 @@ from tests.helpers import DEVICE, Dot, assert_identical, on_ranks, rank
 from tests.zoo import LLAMA, MODELS, llama, train, wrapped_adamw
 
 
+@pytest.mark.sweep
 @on_ranks(name=["llama_tied", "t5", "mixtral", "resnet"])
 def test_from_pretrained_reads_it(backend, name, tmp_path):
     case = MODELS[name]

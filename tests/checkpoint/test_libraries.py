@@ -40,6 +40,7 @@ from tests.exports import (
 from tests.helpers import on_ranks, rank
 
 
+@pytest.mark.slow
 @on_ranks(("fsdp1", 3), "fsdp2")
 def test_experts_leave_and_enter_shards_in_small_pieces(backend, tmp_path):
     with mock.patch.object(write, "CHUNK", 512):  # Pieces then end inside rows, experts and shards.
@@ -52,6 +53,7 @@ def test_what_transformers_converts(backend, model_type, tmp_path):
     check_export(tiny_causal_lm(model_type), tmp_path, backend)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     "inkling2_loop_text" not in transformers.CONFIG_MAPPING, reason="this transformers lacks the architecture"
 )
@@ -67,12 +69,14 @@ OTHERS = {
 }
 
 
+@pytest.mark.slow
 @on_ranks("fsdp2", name=OTHERS)
 def test_models_of_images(backend, name, tmp_path):
     build, outputs = OTHERS[name]
     check_export(build(), tmp_path, backend, outputs)
 
 
+@pytest.mark.slow
 def test_diffusers_keeps_what_a_model_protects(tmp_path, monkeypatch):
     model = tiny_unet()
     monkeypatch.setattr(type(model), "_keep_in_fp32_modules", ["time_embedding"])
@@ -106,6 +110,7 @@ OWN_SAVING = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["LORA", *OWN_SAVING, *adapters.VARIANTS])
 def test_peft_methods(tmp_path, case):
     check_adapter_export(case, tmp_path)

@@ -61,6 +61,7 @@ def everything(model, optimizer):
     }
 
 
+@pytest.mark.sweep
 @on_ranks(policy=preset_names())
 def test_a_resumed_run_is_bit_identical(backend, policy, tmp_path):
     case, options = LLAMA if policy == "fp8" else MODELS["custom_norm"], TWEAKS.get(policy, {})
@@ -102,6 +103,7 @@ def load_all(backend, size, saves):
                     assert_identical(everything(model, optimizer), then)
 
 
+@pytest.mark.slow
 def test_every_layout_loads_every_other(ranks, tmp_path):
     saves = {}
     for index, (backend, size) in enumerate(LAYOUTS):
@@ -136,6 +138,7 @@ MOVES = [
 ]
 
 
+@pytest.mark.sweep
 @on_ranks("single", "fsdp1", "fsdp2", move=MOVES)
 def test_another_policy_converts_and_says_so(backend, move, tmp_path):
     first, second, said = move
@@ -156,6 +159,7 @@ def test_another_policy_converts_and_says_so(backend, move, tmp_path):
     assert distance(pw.full_state_dict(other[0]), pw.full_state_dict(model)) < 0.01
 
 
+@pytest.mark.sweep
 @on_ranks(name=["resnet", "lora"])
 def test_buffers_and_adapters_with_a_stock_optimizer(backend, name, tmp_path):
     case = MODELS[name]

@@ -153,6 +153,7 @@ ON_BOTH = {
 REFUSED = {"fsdp1": ON_BOTH | {"the helpers": "saving", "the helpers, whole": "saving"}, "fsdp2": ON_BOTH}
 
 
+@pytest.mark.sweep
 @on_ranks("single", "ddp", "fsdp1", "fsdp2", ("auto", 2), policy=POLICIES)
 def test_every_way_resumes_bit_for_bit_or_is_refused(backend, policy, tmp_path):
     run, loads, refused = Run(policy, backend, tiny(0)), {}, {}
@@ -179,6 +180,7 @@ def test_every_way_resumes_bit_for_bit_or_is_refused(backend, policy, tmp_path):
     assert refused == REFUSED.get(backend, {})
 
 
+@pytest.mark.sweep
 @on_ranks(policy=POLICIES)
 def test_lightnings_hooks_may_filter_or_rebuild_a_checkpoint(backend, policy, tmp_path):
     modules = importlib.import_module("tests.integrations.lightning_modules")

@@ -117,6 +117,7 @@ SUSPECTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", SUSPECTS)
 def test_the_three_reports_and_their_ports(command: str, two_ranks: Callable, tmp_path: Path) -> None:
     if command in rank_cases.RUNS:

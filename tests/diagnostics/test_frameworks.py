@@ -136,6 +136,7 @@ def test_a_recipe_is_given_overrides_that_cure_it(tmp_path: Path) -> None:
     assert doctor("cured", " ".join(line for finding in found.values() for line in finding.lines)) == {}
 
 
+@pytest.mark.slow
 def test_peft_and_trl_through_the_command_line(tmp_path: Path) -> None:
     script = Path(__file__).parent / "scripts" / "sft.py"
     assert (

@@ -72,6 +72,7 @@ def log_all(backend: str, folder: Path) -> None:
         watch(functools.partial(script, backend), folder / script.__name__)
 
 
+@pytest.mark.slow
 def test_sound_scripts_are_seen_whole_and_give_no_finding(ranks: Callable, tmp_path: Path) -> None:
     for backend, size in LAYOUTS:
         ranks(size)(log_all, backend, folder := tmp_path / backend)

@@ -34,6 +34,7 @@ if trainer.is_world_process_zero():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.accelerator.device_count() == 1, reason="needs 2 devices")
 def test_accelerate_launch_shards_over_its_ranks(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)

@@ -44,6 +44,7 @@ CLIPPING = {
 }
 
 
+@pytest.mark.sweep
 @on_ranks(*GROUPS, clipping=CLIPPING)
 def test_under_fp32_it_equals_plain_lightning(backend, clipping, tmp_path):
     options = {"accumulate_grad_batches": 2, **CLIPPING[clipping]}
@@ -71,6 +72,7 @@ def test_several_optimizers_equal_plain_lightning(backend, tmp_path):
         assert distance(weights(trainer, tmp_path / "last"), plain.state_dict()) < 1e-5
 
 
+@pytest.mark.sweep
 @on_ranks(*GROUPS, setting=[("Regressor", "bf16_sr"), ("Adversaries", "fp16_master")])
 def test_a_resumed_run_is_bit_identical_and_resumes_on_another_backend(backend, setting, tmp_path):
     kind, policy = setting
@@ -169,6 +171,7 @@ def test_weights_that_a_hook_puts_into_the_file_are_the_ones_that_resume(tmp_pat
     assert not module.net.last.bias.any() and trainer.optimizers[0].state
 
 
+@pytest.mark.slow
 @on_ranks("single")
 def test_whichever_write_of_a_save_fails_the_file_still_resumes(tmp_path):
     _, trainer = fit("Regressor", tmp_path, "bf16_master24", limit_train_batches=1, limit_val_batches=0)

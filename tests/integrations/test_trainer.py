@@ -42,6 +42,7 @@ def run(kind, folder, policy, backend, resume=None, **options):
     return trainer, helpers().train(trainer, resume_from_checkpoint=resume and str(resume))
 
 
+@pytest.mark.sweep
 @on_ranks(*GROUPS, kind=["plain", "sft", "sft_lora", "dpo", "dpo_lora"])
 def test_under_fp32_it_equals_the_stock_trainer(backend, kind, tmp_path):
     expected = helpers().train(helpers().build(kind, tmp_path, gradient_checkpointing=True))
@@ -53,6 +54,7 @@ def test_under_fp32_it_equals_the_stock_trainer(backend, kind, tmp_path):
         assert f"on {each}" in pw.describe(trainer.model)
 
 
+@pytest.mark.slow
 @on_ranks(*GROUPS)
 def test_grpo_equals_the_stock_trainer(backend, tmp_path):
     net = helpers().model()
@@ -70,6 +72,7 @@ def test_grpo_equals_the_stock_trainer(backend, tmp_path):
     assert in_bf16[1] == pytest.approx(expected[1], rel=0.03) and in_bf16[1] != expected[1]
 
 
+@pytest.mark.sweep
 @on_ranks(*GROUPS, setting=[("sft", "bf16_sr"), ("plain", "fp16_master")])
 def test_a_resumed_run_is_bit_identical_and_resumes_on_another_backend(backend, setting, tmp_path):
     kind, policy = setting
@@ -87,6 +90,7 @@ def test_a_resumed_run_is_bit_identical_and_resumes_on_another_backend(backend, 
     assert distance(pw.full_state_dict(moved.model), weights) < 5e-3
 
 
+@pytest.mark.sweep
 @on_ranks(setting=[("plain", False), ("sft_lora", True)])
 def test_checkpoints_rotate_load_with_from_pretrained_and_give_the_best_model(backend, setting, tmp_path):
     kind, only_model = setting

@@ -80,6 +80,7 @@ def test_averages_resume(backend, tmp_path):
         assert_identical(got, expected)
 
 
+@pytest.mark.slow
 @on_ranks("single")
 def test_whichever_write_of_a_save_fails_an_earlier_checkpoint_resumes(tmp_path):
     first = trained(tmp_path / "whole")

@@ -101,6 +101,7 @@ def run_cases(backend, mesh_shape, cases):
         ]
 
 
+@pytest.mark.slow
 def test_equal_gradients_give_equal_bits_on_every_layout(ranks):
     expected = ranks(1)(run_cases, "single", None, CASES)[0]
     for backend, size in [("fsdp1", 3), ("fsdp2", 2)]:

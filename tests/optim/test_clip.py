@@ -32,6 +32,7 @@ from tests.zoo import LLAMA, SMALL, randn, train, wrapped_adamw
 UNEVEN = ("single", *DISTRIBUTED, ("fsdp1", 3), ("fsdp2", 3))
 
 
+@pytest.mark.sweep
 @on_ranks(*UNEVEN, norm_type=[2.0, math.inf, 1.0], policy=["fp32_master", "bf16_sr"])
 def test_the_norm_is_the_unsharded_one(backend, norm_type, policy):
     model = pw.wrap_model(LLAMA.build(), policy, backend)

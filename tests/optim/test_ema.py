@@ -75,6 +75,7 @@ def errors_against_fp64(policy, backend, steps, lr):
     return float(error), float(share)
 
 
+@pytest.mark.sweep
 @on_ranks()
 def test_it_follows_an_fp64_average_under_every_preset(backend):
     for policy in preset_names():
@@ -281,6 +282,7 @@ def load_averages(backend, size, saves):
                 assert_identical(averaged_steps(model, optimizer, ema, [2]), then)
 
 
+@pytest.mark.slow
 def test_it_resumes_on_any_layout(ranks, tmp_path):
     saves = {}
     for backend, dtype in [("ddp", "float32"), ("fsdp1", "bfloat16"), ("fsdp2", "float32")]:

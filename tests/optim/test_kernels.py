@@ -77,6 +77,7 @@ def test_threads_change_no_bit():
     torch.testing.assert_close(*sums, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux alone")
 @pytest.mark.parametrize("check", ["interpret", "compile"])
 def test_triton_without_a_gpu(check):

@@ -198,6 +198,7 @@ def test_optimizers_that_cannot_be_honoured(backend):
             wrap(*arguments, **options)
 
 
+@pytest.mark.sweep
 @on_ranks(policy=["fp16_master", "bf16_master24", "bf16_8bit"])
 def test_state_dict_round_trip(backend, policy):
     with eager():
