@@ -218,7 +218,7 @@ def test_what_cannot_be_honoured_is_refused(backend):
 # Saving
 
 
-@on_ranks(*GROUPS, policy=["bf16_sr", "bf16_master24", "fp16_master"])
+@on_ranks(*GROUPS, policy=["bf16_sr", "bf16_master24", "bf16_8bit", "fp16_master"])
 def test_load_state_goes_on_bit_for_bit_and_on_another_backend(backend, policy, tmp_path):
     policy = pw.load_policy(policy, **({"loss_scale": {"init": 2.0**17}} if policy == "fp16_master" else {}))
 

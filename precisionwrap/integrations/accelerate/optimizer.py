@@ -92,9 +92,5 @@ class PreparedOptimizer(AcceleratedOptimizer):
     def last_step(self) -> StepReport | None:
         return None if self._wrapped is None else self._wrapped.last_step
 
-    @property
-    def optimizers(self) -> list[Optimizer]:
-        return self.under_policy.optimizers
-
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         self.under_policy.backward(loss, **kwargs)
