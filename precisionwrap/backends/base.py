@@ -132,6 +132,11 @@ class Backend(ABC):
     def release(self) -> None:
         """Drop gathered weights, which a change to the shards would leave stale."""
 
+    @contextmanager
+    def stock_step(self) -> Iterator[None]:
+        """Around a wrapped optimizer's call of its inner one's `step()`, which holds only wrapped models' weights."""
+        yield
+
     def note_change(self, shards: Sequence[Shard]) -> None:
         """These weights are being updated or loaded, so a backward that still needs the old values must raise."""
         self.changes.note(shards)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -23,7 +24,7 @@ from precisionwrap.backends.sharded import (
 )
 from precisionwrap.errors import PolicyError, StateDictError, some
 from precisionwrap.internals import torch_private, versions
-from precisionwrap.internals.nested import Arguments, map_tensors, map_through_tuples
+from precisionwrap.internals.nested import Arguments, map_through_tuples
 from precisionwrap.plan.plan import TensorPlan, Unit
 from precisionwrap.shards.shard import Shard
 
@@ -179,6 +180,21 @@ class Fsdp2(ShardedBackend):
         self._enter_latest(self._unit_of[tensor])
         self.reached.add(tensor)
 
+    @contextmanager
+    def stock_step(self) -> Iterator[None]:
+        """Run fused Adam on the local shards. DTensor's own rule takes half of the step's host time to do the same."""
+        if not all(_is_placed_alike(shard.param.grad, shard.param) for shard in self.shards):
+            yield  # a gradient was assigned by hand
+            return
+        handlers = DTensor._op_dispatcher._custom_op_handlers
+        added = [operator for operator in _FUSED_ADAM if operator not in handlers]
+        handlers.update(dict.fromkeys(added, _run_locally))
+        try:
+            yield
+        finally:
+            for operator in added:
+                del handlers[operator]
+
     def _saved_by_autograd(self, shards: Sequence[Shard]) -> list[Tensor]:
         return [self._gathered.get(shard.plan, shard.unwrap(shard.param)) for shard in shards]
 
@@ -300,11 +316,23 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
+def _is_placed_alike(grad: Any, param: Any) -> bool:
+    return not isinstance(grad, DTensor) or (
+        isinstance(param, DTensor) and grad.placements == param.placements
+    )
+
+
 def _run_locally(op_call: Callable[..., Any], args: Any, kwargs: Any) -> object:
-    args, kwargs = map_tensors(_local, (args, kwargs))
-    return op_call(*args, **kwargs)
+    """For a fused optimizer's operator, whose arguments are lists of tensors, and then single values."""
+    lists = [list(map(_local, each)) if isinstance(each, list | tuple) else _local(each) for each in args]
+    return op_call(*lists, **{name: _local(value) for name, value in kwargs.items()})
 
 
+_FUSED_ADAM = [
+    overload
+    for packet in (torch.ops.aten._fused_adam_, torch.ops.aten._fused_adamw_)
+    for overload in (packet.default, packet.tensor_lr)
+]
 # DTensor has rules for fused Adam, but none for fused SGD, which is just as elementwise.
 for _operator in (torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_sgd_.tensor_lr):
     DTensor._op_dispatcher._custom_op_handlers.setdefault(_operator, _run_locally)

@@ -245,3 +245,26 @@ def test_torchaos_optimizers_keep_replicas_identical(backend, name, tmp_path):
     assert WIDE.loss(model, rank()).item() < before
     if backend == "ddp":
         assert torch.equal(*gathered(runtime_of(model).shards()[0].local.cpu()))
+
+
+@on_ranks("fsdp2")
+def test_fused_adam_skips_dtensors_rule_only_inside_the_wrapped_step(backend):
+    from torch.distributed.tensor import DTensor
+
+    def steps(wrap):
+        torch.manual_seed(0)
+        model = pw.wrap_model(nn.Linear(3, 5), pw.load_policy("fp32", clip=NO_CLIP), backend)
+        inner, seen = optim.AdamW(model.parameters(), 0.1, fused=True), []
+        inner.register_step_post_hook(lambda *_: seen.append(is_local()))
+        optimizer = pw.wrap_optimizer(inner, model) if wrap else inner
+        for _ in range(2):
+            model(torch.ones(2, 3) + rank()).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert seen == [wrap, wrap] and not is_local()
+        return pw.full_state_dict(model)
+
+    def is_local():
+        return torch.ops.aten._fused_adamw_.default in DTensor._op_dispatcher._custom_op_handlers
+
+    assert_identical(steps(wrap=True), steps(wrap=False))

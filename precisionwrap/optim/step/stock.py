@@ -1,7 +1,7 @@
 """Stepping an optimizer by its own rule, on the parameters themselves."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ class StockStepper(Stepper):
         factor = next(iter(batch.factors.values()), 1.0)
         with (
             guards.trusted(),
+            self._on_backend(),
             _scaling_in_kernel(self.optimizer, factor, self.device),
             _same_noise_on_all_ranks(self.optimizer, self.device, self.policy.seed, count),
         ):
@@ -43,6 +44,12 @@ class StockStepper(Stepper):
     @property
     def _needs_all_at_once(self) -> bool:
         return granularity_of(self.optimizer) is Granularity.UNKNOWN
+
+    def _on_backend(self) -> AbstractContextManager[None]:
+        """A backend may have a shortcut for one of torch's fused kernels, on its own model's weights."""
+        first, *others = self.models
+        is_fused = torch_private.takes_grad_scale(self.optimizer)
+        return first.backend.stock_step() if is_fused and not others else nullcontext()
 
     def _apply_factors(self, batch: Batch) -> Batch:
         # torch's fused kernels take one factor a call, so that unscaling and clipping cost no pass of their own.
