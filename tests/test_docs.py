@@ -52,7 +52,9 @@ def test_links_lead_somewhere(page):
 
 
 def first_cells(page):
-    return set(re.findall(r"(?m)^\| `([\w.]+)` \|", (ROOT / "docs" / page).read_text()))
+    """Of the page's first table."""
+    table = re.search(r"(?m)(^\|.*\n)+", (ROOT / "docs" / page).read_text())[0]
+    return set(re.findall(r"(?m)^\| `([\w.]+)` \|", table))
 
 
 def names_in(page):
@@ -60,7 +62,7 @@ def names_in(page):
 
 
 def test_the_policy_page_has_a_row_for_each_field_and_for_no_other():
-    policy, rows = pw.Policy(), first_cells("policy.md") - {"null"}
+    policy, rows = pw.Policy(), first_cells("policy.md")
     fields = set()
     for field in dataclasses.fields(policy):
         value = getattr(policy, field.name)

@@ -17,6 +17,7 @@ def gradients(case, policy, backend, seed=None):
     return pw.full_grads(model)
 
 
+@pytest.mark.slow
 @on_ranks(BOTH, name=MODELS, policy=["fp32_master", "bf16_sr"])
 def test_backends_agree_to_the_bit_and_are_close_to_fp32(name, policy):
     case = MODELS[name]

@@ -78,6 +78,7 @@ def test_the_bad_kernel_of_the_third_report(two_ranks: Callable) -> None:
     assert where(compare(a, b)) == (5, "gradient", "layers.2.qkv.b.weight")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("a", "b"),
     [

@@ -48,6 +48,7 @@ def assert_close(got, expected):
 # Training
 
 
+@pytest.mark.sweep
 @on_ranks(*GROUPS, setting=[("together", "norm"), ("models first", "value"), ("optimizer first", None)])
 def test_under_fp32_it_equals_the_stock_script(backend, setting):
     order, clip = setting
@@ -218,6 +219,7 @@ def test_what_cannot_be_honoured_is_refused(backend):
 # Saving
 
 
+@pytest.mark.sweep
 @on_ranks(*GROUPS, policy=["bf16_sr", "bf16_master24", "bf16_8bit", "fp16_master"])
 def test_load_state_goes_on_bit_for_bit_and_on_another_backend(backend, policy, tmp_path):
     policy = pw.load_policy(policy, **({"loss_scale": {"init": 2.0**17}} if policy == "fp16_master" else {}))

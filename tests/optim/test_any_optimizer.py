@@ -53,6 +53,7 @@ def test_all_of_torchs_optimizers_are_listed():
     assert names - {"Optimizer", "LBFGS", "SparseAdam"} <= OPTIMIZERS.keys()
 
 
+@pytest.mark.slow
 @on_ranks("single")
 def test_steps_too_small_for_bf16_add_up():
     shapes, lr, steps = [(96, 64)], 6e-4, range(20)  # the weights' spacing is 8e-3

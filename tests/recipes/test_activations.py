@@ -35,6 +35,7 @@ def test_selective_computes_no_product_twice(tmp_path, base):
     assert flops["keep"] == flops["selective"] < flops["recompute"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "arguments", "recipe"),
     [

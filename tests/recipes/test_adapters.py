@@ -98,6 +98,7 @@ def test_an_adapter_for_another_model_is_refused(tmp_path, quick, other):
     assert f"Set model.name to the base of lora.adapter, which is {folder}" in error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "odd"), [("llama4_text", "router"), ("phimoe", "router"), ("deepseek_v4", "o_a_proj")]
 )

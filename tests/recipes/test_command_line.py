@@ -39,6 +39,7 @@ def test_a_sweep_gives_each_job_a_folder(tmp_path, base):
     assert [config["policy"]["compute_dtype"] for config in configs] == ["float32", "bfloat16"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "state"),
     [
@@ -176,6 +177,7 @@ def test_a_model_without_its_tokenizer_is_refused(tmp_path, base):
     assert "tokenizer" in run(None, f"{base} model.name={tmp_path / 'bare'}").error
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_ends_with_a_way_out(tmp_path):
     with socket.socket() as closed:  # bound and never listening, so it refuses
         closed.bind(("127.0.0.1", 0))

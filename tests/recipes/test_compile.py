@@ -45,6 +45,7 @@ def test_blocks_share_their_graphs(tmp_path, base, expected, activations):
     )  # a first and a dynamic shape, and one for inputs that come back from the host
 
 
+@pytest.mark.slow
 def test_selective_recomputation_through_inductor(tmp_path, base, expected):
     from torch._dynamo.utils import counters
 
@@ -90,6 +91,7 @@ def compiled_on_ranks(folder, arguments):
         return run(folder, arguments)
 
 
+@pytest.mark.slow
 def test_sharded_blocks_recompute_with_the_dropout_of_their_forward(ranks, tmp_path, base):
     """The reference recomputes nothing. It is compiled too, since eager dropout draws other numbers."""
     arguments = f"{base} {ONE_STEP} policy=fp32 compile=true +model.config.attention_dropout=0.5"

@@ -82,6 +82,7 @@ def test_a_rank_that_cannot_save_stops_all_before_the_first_step(ranks, tmp_path
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_at_any_moment_leaves_a_run_that_resumes(tmp_path, quick):
     """Each attempt resumes from what the last one left, takes a step, and fails one operation later.
 

@@ -18,6 +18,7 @@ def commands(block):
     return re.findall(r"(?:-m recipes\.|precisionwrap )(\w+_finetune) (.*)", block.replace("\\\n", " "))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "block", blocks("recipes.md", "sh") + blocks("multi-node.md", "sh"), ids=lambda _: "block"
 )

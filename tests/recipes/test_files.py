@@ -107,6 +107,7 @@ def test_every_form_and_saving_gives_the_same_examples(read, name):
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1).filter(str.strip)
 
 
+@pytest.mark.slow
 @settings(max_examples=60, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(TEXT, TEXT | st.text('",;\t\n a', min_size=1).filter(str.strip)), min_size=1))
 def test_any_text_survives_a_table(read, pairs):
@@ -190,6 +191,7 @@ def test_a_named_code_page_garbles_no_unicode_file(read):
         read("a.csv", table(), "cp1250")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-16-le"])
 @pytest.mark.parametrize("shift", range(4))
 def test_the_encoding_is_found_whatever_the_sample_cuts_through(read, encoding, shift):
@@ -290,6 +292,7 @@ def test_a_broken_file_is_refused_with_its_line(read, name, content, line, cause
         read(name, content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "form"), [("a.jsonl", '{"text": "%s"}'), ("a.csv", "text\n%s")])
 def test_line_limit(read, name, form):
     assert len(read(name, form % ("a" * 2**20))[0]) == 2**20

@@ -62,6 +62,7 @@ def wait_for_success(processes, folder):
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_nproc_passes_sigterm_on_and_saves(tmp_path, base, start):
     job = start(f"{RECIPE} {base} nproc=2 max_steps=100000 output_dir=out")
     wait_for_step(job, tmp_path / "out", 2)
@@ -73,6 +74,7 @@ def test_nproc_passes_sigterm_on_and_saves(tmp_path, base, start):
     assert f"saved step {last}" in (tmp_path / "0.err").read_text().splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_though_it_also_ends_the_reader_of_the_output(tmp_path, base, start):
     """As in `python -m recipes... 2>&1 | tee log`."""
     job = start(f"{RECIPE} {base} max_steps=100000 eval_every=1 output_dir=out", output=subprocess.PIPE)
@@ -93,6 +95,7 @@ def test_nproc_ends_a_mistake_with_one_line(tmp_path, base, capfd):
     assert "Traceback" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_two_nodes_started_apart_make_one_run(tmp_path, base, pretrained, start):
     """hydra-ecosystem/hydra#2070"""
     with socket.socket() as free:
@@ -114,6 +117,7 @@ def test_two_nodes_started_apart_make_one_run(tmp_path, base, pretrained, start)
     assert len(list(tmp_path.rglob("*.wandb"))) == 1
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_job_whose_rank_is_killed(tmp_path, base, pretrained, start):
     torchrun = (
         f"{TORCHRUN} --nproc-per-node 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
@@ -142,6 +146,7 @@ def end_of_a_failing_job(job, folder):
     return (folder / "0.err").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("failure", "shown"),
     [
@@ -159,6 +164,7 @@ def test_a_failed_rank_ends_an_nproc_job_which_listened_on_loopback_only(
     assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses), addresses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "failure", "shown"),
     [
@@ -179,6 +185,7 @@ wait "${tasks[0]}" && wait "${tasks[1]}"
 """
 
 
+@pytest.mark.slow
 def test_the_slurm_example_runs_as_pasted(tmp_path, data, pretrained, start):
     """On stand-ins for Slurm's commands, and an allocation of one node with two tasks and two cores."""
     (script,) = re.findall(

@@ -193,6 +193,7 @@ def test_one_ranks_mistake_ends_all(both):
         assert "11.jsonl: there is no such file" in runs["one-lacks-data"].error
 
 
+@pytest.mark.slow
 def test_hybrid_sharding(ranks, tmp_path, base, expected):
     jobs = {backend: f"{base} {PLAIN} backend={backend} replicas=2 batch_size=1" for backend in FSDPS}
     for done in ranks(4)(run_all, tmp_path, jobs)[0].values():

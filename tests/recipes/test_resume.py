@@ -144,6 +144,7 @@ def test_a_requeued_job_that_had_finished_ends_well(tmp_path, six):
     torch.testing.assert_close(run(tmp_path, arguments).weights, first, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_real_signals_at_any_moment_lose_no_run(tmp_path):
     assert all(trial.passed for trial in run_trials(tmp_path, 4, []))
 

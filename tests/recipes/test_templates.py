@@ -106,6 +106,7 @@ def renderings(template, turns):
             continue
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_targets_are_right_or_the_refusal_is(name):
     template, stops = TEMPLATES[name], stops_of(name)
@@ -157,6 +158,7 @@ def test_a_target_starts_where_the_prompt_ends(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if GENERATION.search(TEMPLATES[name])])
 def test_a_templates_own_marks_are_used_and_agree_with_what_is_found_without_them(name):
     template = TEMPLATES[name]

@@ -136,6 +136,7 @@ def test_a_skipped_step_is_valid_json(tmp_path, base):
     assert all(map(math.isfinite, done.column("loss")))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "policy",
     [
