@@ -1,5 +1,7 @@
 """Convolutions see their weights in the layout that the script chose."""
 
+import copy
+
 import torch
 from torch import nn
 
@@ -36,4 +38,5 @@ def test_forward_sees_channels_last_weights_and_trains_as_plain_torch_does(backe
         theirs.step()
         theirs.zero_grad()
     assert net.layouts == {True}
+    assert copy.deepcopy(model).conv.weight.dtype == torch.float32  # as a moving average of it needs
     assert distance(model.state_dict(), plain.state_dict()) < (1e-6 if policy == "fp32" else 0.01)

@@ -131,3 +131,64 @@ def test_ranks_that_unfreeze_different_parameters_all_raise(backend):
     model.backbone[rank()].requires_grad_(True)
     with pytest.raises(pw.PolicyError, match="backbone.0.0.weight is True on rank 0, but False on rank 1"):
         model(batch(0))
+
+
+def assert_same_gradients(model, plain):
+    expected = {
+        name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in plain.named_parameters()
+    }
+    assert distance(pw.full_grads(model), {name: grad.cpu() for name, grad in expected.items()}) < 1e-5
+
+
+@on_ranks(part=["backbone.1", "backbone.1.0", "head"])
+def test_freezing_between_micro_batches_keeps_the_gradient_so_far(backend, part):
+    model, plain = (
+        pw.wrap_model(Net().requires_grad_(True), "fp32", backend),
+        Net().to(DEVICE).requires_grad_(True),
+    )
+    for each in (plain, model):
+        each(batch(0)).backward()
+        each.get_submodule(part).requires_grad_(False)
+        each(batch(1)).backward()
+        with torch.no_grad():
+            each(batch(1))
+        each(batch(2)).backward()
+    assert_same_gradients(model, plain)
+
+
+@on_ranks(part=["backbone.1", "head"])
+def test_a_weight_that_is_frozen_for_one_forward_gets_no_gradient_from_it(backend, part):
+    def run(model):
+        model.get_submodule(part).requires_grad_(False)
+        loss = model(batch(0))
+        model.get_submodule(part).requires_grad_(True)
+        (loss + model(batch(1))).backward()
+        return model
+
+    model = pw.wrap_model(Net().requires_grad_(True), "fp32", backend)
+    if backend == "fsdp1":
+        with pytest.raises(pw.PolicyError, match="frozen in forward and unfrozen before its backward"):
+            run(model)
+    else:
+        assert_same_gradients(run(model), run(Net().to(DEVICE).requires_grad_(True)))
+
+
+@on_ranks()
+def test_small_steps_of_a_weight_that_is_frozen_for_now_are_refused_until_it_is_unfrozen(backend):
+    model, optimizer = trained("bf16_sr", backend)
+    weight = model.backbone[0][0].weight
+    for _ in range(2):
+        step(model, optimizer, batch(0))
+    with pytest.raises(pw.PolicyError, match="keep_fp32.names"), torch.no_grad():
+        weight.lerp_(weight.clone(), 0.001)
+    unfreeze(model, optimizer)
+    step(model, optimizer, batch(0))
+    assert type(weight) is type(model.head.weight)
+
+
+@on_ranks("ddp")
+def test_an_unfrozen_weight_that_ddp_has_not_met_is_refused(backend):
+    model, _ = trained("fp32", backend)
+    model.backbone.requires_grad_(True)
+    with pytest.raises(pw.PolicyError, match="ddp cannot average it"):
+        model.backbone[0](batch(0)).sum().backward()

@@ -31,6 +31,7 @@ def follow(runtime: Runtime) -> None:
     mend_diffusers()
     if runtime.backend.is_sharded or is_pure_16_bit(runtime.policy):
         return
+    runtime.backend.caster.before_deepcopy = _copy_in_fp32  # for the modules whose dicts are the caster's
     for shard in runtime.gradients.trainable:
         for module, _ in shard.plan.slots.values() if _is_narrow(shard.param) else ():
             if type(parameters := torch_private.parameters_of(module)) is dict:
@@ -49,14 +50,19 @@ def widen(averages: Iterable[Tensor]) -> None:
             average.data = average.data.float()
 
 
+def _copy_in_fp32(params: Iterable[Any], memo: dict[int, Any]) -> None:
+    """Have the `deepcopy` that owns `memo` take fp32 copies of those that are trainable and in 16 bits."""
+    for param in params:
+        shard = None if param is None else _shard_of(param)
+        if shard is not None and shard.plan.trainable and _is_narrow(param) and id(param) not in memo:
+            memo[id(param)] = nn.Parameter(_in_fp32(param).clone(), param.requires_grad)
+
+
 class _CopiedInFp32(dict[str, Any]):
     """Stands in for a module's dict of parameters."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
-        for param in self.values():
-            shard = None if param is None else _shard_of(param)
-            if shard is not None and shard.plan.trainable and id(param) not in memo:
-                memo[id(param)] = nn.Parameter(_in_fp32(param).clone(), param.requires_grad)
+        _copy_in_fp32(self.values(), memo)
         return copy.deepcopy(dict(self), memo)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:

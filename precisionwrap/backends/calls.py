@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from precisionwrap.backends.edits import Mark
 from precisionwrap.plan.plan import Unit
+from precisionwrap.shards.shard import Shard
 
 
 @dataclass(eq=False)
@@ -20,6 +21,9 @@ class Call:
     time: int  # by the clock of `Changes`
     entered_in: int | None = None  # the latest round whose backward has entered it
     marks: list[Mark] = field(default_factory=list)  # of the gathered weights, as the call began
+    frozen: list[Shard] = field(
+        default_factory=list
+    )  # on FSDP1, the trainable weights that were frozen for it
 
 
 class Calls:

@@ -4,8 +4,9 @@ Block hooks would miss recomputation, and casts made at the start of forward wou
 which ends DDP's overlap. A cast on attribute access has neither fault.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,8 @@ class Caster:
         self._dropped_at_gradient: set[int] = set()  # the parameters that have the hook for that
         self.in_forward = False
         self._forward_has_grad = False
+        # It is shown a module's stored parameters, and `deepcopy`'s memo, in which it may put copies of its own.
+        self.before_deepcopy: Callable[[Iterable[Any], dict[int, Any]], None] = lambda params, memo: None
 
     def manage(self, shard: Shard) -> None:
         """Have the modules that hold this weight hand out copies of it."""
@@ -141,6 +144,10 @@ class _CastingDict(dict[str, Any]):
     def items(self) -> Any:
         # Lazy, because models read their dtype from `next(self.parameters())`.
         return ((name, self[name]) for name in list(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        self.caster.before_deepcopy(self.values(), memo)
+        return {name: deepcopy(param, memo) for name, param in super().items()}
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """A copied or pickled module is outside the policy, so it gets a plain dict."""

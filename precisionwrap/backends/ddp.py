@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from precisionwrap.backends.base import Root
 from precisionwrap.backends.single import Single
+from precisionwrap.errors import PolicyError
 from precisionwrap.internals import torch_private, versions
 from precisionwrap.plan.plan import TensorPlan, Unit
 from precisionwrap.ranks.startup import ensure_group
@@ -75,6 +76,11 @@ class Ddp(Single):
 
     def _gradient_reaches(self, tensor: TensorPlan) -> None:
         super()._gradient_reaches(tensor)
+        if tensor not in self._trainable and not self.reducer.diverts:
+            raise PolicyError(
+                f"{tensor.name} was unfrozen, and has a gradient before the model itself has been called again, so "
+                "ddp cannot average it. Call the model, or a method named in wrap_model(..., methods=[...])."
+            )
         # `torch.autograd.grad` reaches a parameter too, but tells DDP nothing.
         if tensor in self._trainable and torch_private.backward_reaches((self._trainable[tensor],)):
             self._written.add(tensor)

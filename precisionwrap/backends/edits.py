@@ -39,6 +39,7 @@ class Edits:
     """
 
     def __init__(self) -> None:
+        torch_private.let_compiled_code_take(CastCopy, _GatheredView)
         self._modes_seen: set[bool] = set()
         self.is_first = False  # whether this forward is the first in its mode
         self.lost: list[str] = []  # the weights whose change could not be kept, until that is reported

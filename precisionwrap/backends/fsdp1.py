@@ -78,6 +78,8 @@ class Fsdp1(ShardedBackend):
         self._flat_units = [wrapper for unit, wrapper in self.wrappers.items() if unit.sharded]
         self._forms = {shard: (shard.param.shape, shard.param.dtype) for shard in shards}
         self._hooks = flat_params.ReductionHooks([wrapper._handle.flat_param for wrapper in self._flat_units])
+        self._freezable = [shard.param for shard in shards if shard.plan.trainable and not shard.plan.whole]
+        self._frozen_grads: dict[Tensor, Tensor] = {}
         self._used_up: set[Shard] = set()  # by this backward's updates
         self._order: dict[Unit, list[TensorPlan]] = {}  # of the pieces in each flat tensor
         for unit, wrapper in self.wrappers.items():
@@ -93,14 +95,21 @@ class Fsdp1(ShardedBackend):
 
     def forward(self, call: Callable[[], Any]) -> Any:
         self._hooks.before_forward()
-        self._show_flat_ndim()
+        self._before_forward()
         try:
             return super().forward(call)
         finally:
             self._hooks.after_forward()
+            self._end_forward()
 
     @torch_private.never_compiled
-    def _show_flat_ndim(self) -> None:
+    def _end_forward(self) -> None:
+        if not torch_private.in_backward():
+            self._show_frozen_grads()
+
+    @torch_private.never_compiled
+    def _before_forward(self) -> None:
+        self._hold_frozen_grads()
         while self._showing_true_ndim and torch.is_grad_enabled():
             flat_params.show_flat_ndim(self._showing_true_ndim.pop().param)
 
@@ -133,18 +142,21 @@ class Fsdp1(ShardedBackend):
     def begin_backward(self, sync: bool) -> None:
         super().begin_backward(sync)
         self._used_up.clear()
-        # FSDP1 computes a gradient for every piece of a flat tensor, and then drops a frozen piece's `.grad`.
-        frozen = [s.param for s in self.shards if not s.param.requires_grad and not s.plan.whole]
-        self._frozen_grads = {param: param.grad.clone() for param in frozen if param.grad is not None}
-        self._show_frozen_grads()
+        self._hold_frozen_grads()
 
     def collect(self) -> None:
         super().collect()
         self._show_frozen_grads()
-        self._frozen_grads = {}
+
+    def _hold_frozen_grads(self) -> None:
+        """FSDP1 drops a frozen piece's `.grad` when it reshards, and adds to its place in the flat gradient."""
+        for param in self._freezable:
+            if not param.requires_grad and param.grad is not None and param not in self._frozen_grads:
+                param.grad = self._frozen_grads[param] = param.grad.clone()
 
     def _show_frozen_grads(self) -> None:
-        for param, grad in self._frozen_grads.items():
+        while self._frozen_grads:
+            param, grad = self._frozen_grads.popitem()
             param.grad = grad
 
     @contextmanager
@@ -165,6 +177,7 @@ class Fsdp1(ShardedBackend):
     def abandon_backward(self) -> None:
         root: Any = self.root
         self._hooks.remove_all()
+        self._frozen_grads.clear()
         for wrapper in self._flat_units:
             handle, flat = wrapper._handle, wrapper._handle.flat_param
             flat_params.drop_gradient(flat)
@@ -189,6 +202,10 @@ class Fsdp1(ShardedBackend):
     def _after_gather(self, unit: Unit) -> None:
         super()._after_gather(unit)
         if unit.sharded:
+            shards = self._shards_in[unit]
+            self._calls.running[-1].frozen = [
+                s for s in shards if s.plan.trainable and not s.param.requires_grad
+            ]
             note = partial(_note_reached, weakref.ref(self), weakref.ref(unit))
             flat_params.watch_pieces(self.wrappers[unit]._handle.flat_param, note)
 
@@ -202,6 +219,11 @@ class Fsdp1(ShardedBackend):
             raise PolicyError(
                 "fsdp1 reduces one backward after each forward, and this is a second one. "
                 "Add the losses and call backward once, run a forward before each backward, or use fsdp2."
+            )
+        if unfrozen := [shard.name for shard in call.frozen if shard.param.requires_grad]:
+            raise PolicyError(
+                f"{some(unfrozen)}: frozen in forward and unfrozen before its backward, which fsdp1 cannot follow. "
+                "Unfreeze after the backward, or use fsdp2."
             )
         self.changes.require_unchanged(self._shards_in[call.unit], since=call.time)
         if not self._calls.entered:

@@ -65,6 +65,10 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def share_members(wrapper: nn.Module, module: nn.Module) -> None:
     names = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", *_STATE_DICT_HOOKS)
     vars(wrapper).update({name: vars(module)[name] for name in names})
@@ -206,6 +210,14 @@ def allow_side_effects_in_compiled_checkpoints() -> None:
     import torch._dynamo
 
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
+def let_compiled_code_take(*classes: type) -> None:
+    """The first run of a compiled graph refuses every tensor subclass, even one that leaves its operators alone."""
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    handled = vars(runtime_wrappers).get("HANDLED_TYPES", ())
+    vars(runtime_wrappers)["HANDLED_TYPES"] = (*handled, *(cls for cls in classes if cls not in handled))
 
 
 def state_dict_helpers_check() -> Callable[..., Any]:

@@ -1,11 +1,14 @@
 """What is known of transformers' models."""
 
 import inspect
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
+
+from precisionwrap.internals import torch_private
 
 # Class attributes that name the modules to keep in fp32: one is meant for fp16, the other for both 16-bit types.
 _KEEP_LISTS = {
@@ -66,6 +69,8 @@ def embeddings_used_only_by_calling(model: Any) -> list[nn.Module]:
     """
     if not hasattr(model, "get_input_embeddings") or non_text_towers(model):
         return []
+    if any(map(_names_weight, _foreign_code(model))):
+        return []
     head = output_head(model)
     if type(head) is not nn.Linear or not all(map(_never_reads_a_weight, _modules_around(model, head))):
         return []
@@ -75,6 +80,16 @@ def embeddings_used_only_by_calling(model: Any) -> list[nn.Module]:
     ):
         return [embedding, head]
     return [head]
+
+
+def _foreign_code(model: nn.Module) -> Iterator[CodeType]:
+    """Of the hooks and forwards anywhere in the model that are not torch's, transformers' or peft's."""
+    for module in model.modules():
+        for function in (module.forward, *torch_private.forward_hooks(module)):
+            function = inspect.unwrap(getattr(function, "func", function))
+            is_known = getattr(function, "__module__", "").startswith(("torch.", "transformers.", "peft."))
+            if not is_known and hasattr(function, "__code__"):
+                yield function.__code__
 
 
 def _modules_around(model: nn.Module, inner: nn.Module) -> list[nn.Module]:

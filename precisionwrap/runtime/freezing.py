@@ -14,19 +14,16 @@ class Freezing:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._flags = self._read_flags()
-        # Ranks need not compare these. A script may also freeze the whole model on one rank, to look at it.
-        self._agreed = {self._flags, (False,) * len(self._flags)}
+        self._flags = self._read_flags()  # at the latest forward that trained anything
 
     def notice_changes(self) -> None:
-        """Call before a forward with gradients. Collective the first time that a set of parameters trains."""
+        """Call before a forward with gradients. It is collective if the set of parameters that train has changed."""
         flags = self._read_flags()
-        if flags == self._flags:
+        # A model that is frozen whole, as a GAN's critic is at every step, has no gradient for ranks to agree on.
+        if flags == self._flags or not any(flags):
             return
-        if flags not in self._agreed:
-            self._require_same_on_all_ranks(flags)
-            self._refuse_unplanned()
-            self._agreed.add(flags)
+        self._require_same_on_all_ranks(flags)
+        self._refuse_unplanned()
         self._flags = flags
         self._backend.follow_unfreezing()
 

@@ -31,16 +31,35 @@ class FrozenWeights:
     def __init__(self, shards: Iterable[Shard], policy: Policy) -> None:
         self._versions: dict[Shard, int] = {}  # of those in the first stage
         self._written: set[Shard] = set()
+        self._freezable: list[Shard] = []  # trainable ones, which are watched only while they are frozen
         for shard in () if is_pure_16_bit(policy) else shards:
-            if shard.plan.trainable or shard.plan.quantised or shard.plan.storage == torch.float32:
+            if shard.plan.quantised or shard.plan.storage == torch.float32:
                 continue
-            # A distributed tensor's version misses some writes, but then forward never sees such a tensor.
-            fully = shard.unwrap(shard.param) is not shard.param
-            _watch(shard.param, shard.name, _WEIGHT, fully=fully)
-            if not fully:
-                self._versions[shard] = torch_private.version(shard.param)
+            if shard.plan.trainable:
+                self._freezable.append(shard)
+            else:
+                self._begin_watching(shard)
+
+    def _begin_watching(self, shard: Shard) -> None:
+        # A distributed tensor's version misses some writes, but then forward never sees such a tensor.
+        fully = shard.unwrap(shard.param) is not shard.param
+        _watch(shard.param, shard.name, _WEIGHT, fully=fully)
+        if not fully:
+            self._versions[shard] = torch_private.version(shard.param)
+
+    def _follow_freezing(self) -> None:
+        for shard in self._freezable:
+            plain_class = vars(type(shard.param)).get("plain_class")
+            if plain_class is None and not shard.param.requires_grad:
+                self._begin_watching(shard)
+            elif plain_class is not None and shard.param.requires_grad:
+                shard.param.__class__ = plain_class
+                del vars(shard.param)["_watched_as"]
+                self._versions.pop(shard, None)
+                self._written.discard(shard)
 
     def notice_writes(self) -> None:
+        self._follow_freezing()
         written = [s for s, version in self._versions.items() if torch_private.version(s.param) != version]
         for shard in written:
             if shard in self._written:
@@ -104,7 +123,9 @@ def _watched_class(plain: type, fully: bool) -> type:
         members |= {name: _checking(getattr(plain, name)) for name in _METHODS}
     # Attributes are copied, not inherited: an object may change class only between classes of one layout.
     members |= {name: value for name, value in vars(_Watched).items() if callable(value) or name == "data"}
-    return type(plain)(plain.__name__, (plain,), members)
+    watched = type(plain)(plain.__name__, (plain,), members)
+    torch_private.let_compiled_code_take(watched)
+    return watched
 
 
 def _checking(method: Callable[..., Any]) -> Callable[..., Any]:

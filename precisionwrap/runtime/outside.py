@@ -72,6 +72,25 @@ class OutsideUse:
             if shard.param.requires_grad:
                 self.warn_of(f"The module that holds {shard.name} was called")
 
+    def explain(self, error: RuntimeError) -> None:
+        """Add the cause and the ways out to what torch raises when forward computes with a weight's shard."""
+        signs = (
+            "mixed torch.Tensor and DTensor",
+            "size mismatch, got input",
+            "must be a matrix",
+            "must be 2-D",
+        )
+        if (
+            self._backend.is_sharded
+            and type(error) is RuntimeError
+            and any(sign in str(error) for sign in signs)
+        ):
+            error.args = (
+                f"{error}\nprecisionwrap: this may be a weight that was read outside its own unit, where "
+                f"{self._backend.config.name} holds only a shard. Call its module instead. If it is the embedding or "
+                "the head, backend.unused_params keeps those gathered. Or use ddp.",
+            )
+
     def warn_of(self, what: str) -> None:
         self.warn_once(
             f"{what} outside the policy, so it computes with the weights as they are stored. {_WAY_OUT}"

@@ -91,6 +91,7 @@ class Runtime:
                 output = self.backend.forward(lambda: function(*args, **kwargs))
         except RuntimeError as error:
             explain_mismatch(error, self.model, self.policy)
+            self.outside.explain(error)
             raise
         finally:
             self.running = False

@@ -1,7 +1,9 @@
 """An untied embedding and head are gathered on their own, unless other code may read their weights."""
 
 import functools
+from contextlib import nullcontext
 
+import pytest
 import torch
 import transformers
 
@@ -31,6 +33,9 @@ def test_they_are_units_only_where_nothing_else_reads_their_weights():
     patched = llama()
     patched.forward = functools.partial(patched.forward)
     assert not own_units(patched)
+    hooked = llama()
+    hooked.model.layers[0].register_forward_hook(lambda _, args, output: output @ hooked.lm_head.weight.T)
+    assert not own_units(hooked)
     # Its forward asks the head's weight for its dtype.
     assert not own_units(
         transformers.MambaForCausalLM(transformers.MambaConfig(tie_word_embeddings=False, **SIZES))
@@ -54,3 +59,18 @@ def test_no_result_changes(backend, policy):
     in_the_root = llama()
     in_the_root.forward = functools.partial(in_the_root.forward)
     assert_identical(train(llama(), units=4), train(in_the_root, units=2))
+
+
+@on_ranks("fsdp1", "fsdp2")
+def test_code_that_comes_to_read_the_heads_weight_later_is_told_the_way_out(backend):
+    for unused_params in (False, True):
+        model = pw.wrap_model(llama(), "fp32", {"name": backend, "unused_params": unused_params})
+
+        def lens(_, args, output, head=model.lm_head):
+            torch.nn.functional.linear(output, head.weight)
+
+        model.model.norm.register_forward_hook(lens)
+        with (
+            nullcontext() if unused_params else pytest.raises(RuntimeError, match="unused_params keeps those")
+        ):
+            model(input_ids=torch.ones(1, 4, dtype=torch.long))

@@ -193,3 +193,27 @@ def test_zero2_gathers_once(backend):
             loss.backward()
         gathers[shard] = sum("gather" in name for name, _ in seen)
     assert gathers == {"zero2": 0, "zero3": 2}
+
+
+@on_ranks(policy=["fp32_master", "bf16_sr"])
+def test_code_that_aot_autograd_compiles_takes_the_weights_that_we_watch(backend, policy):
+    """Gathered, cast and frozen weights are of subclasses of ours. Dynamo's own backends would not notice."""
+
+    class Net(nn.Module):
+        def __init__(self, compile):
+            super().__init__()
+            torch.manual_seed(0)
+            self.blocks = nn.ModuleList(compile(nn.Sequential(nn.Linear(4, 4))) for _ in range(2))
+            self.blocks[1].requires_grad_(False)
+            self.head, self.project = nn.Linear(4, 4), compile(lambda x, weight: x @ weight.T)
+
+        def forward(self, x):
+            return self.project(self.blocks[1](self.blocks[0](x)), self.head.weight).sum()
+
+    torch.compiler.reset()
+    grads = []
+    for compile in (lambda code: code, lambda code: torch.compile(code, backend="aot_eager")):
+        model = pw.wrap_model(Net(compile), policy, backend)
+        model(torch.ones(2, 4)).backward()
+        grads.append(pw.full_grads(model))
+    assert_identical(*grads)
