@@ -15,6 +15,7 @@ from precisionwrap.backends.cast_on_access import Caster
 from precisionwrap.backends.changes import Changes
 from precisionwrap.backends.edits import Edits
 from precisionwrap.errors import StateDictError
+from precisionwrap.internals import torch_private
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import BackendConfig
 from precisionwrap.ranks.meeting import Meetings
@@ -61,6 +62,7 @@ class Backend(ABC):
         self.shards: list[Shard] = []
         self.description = config.name
         self.reached: set[TensorPlan] = set()  # the parameters that this backward has a gradient for
+        self._backward_at_weights = -1  # the id of the latest backward that has reached a parameter
         self.changes = Changes()
         self.scope: object | None = (
             None  # during forward, what `scope_of` gives for the weights that are in place
@@ -199,7 +201,9 @@ class Backend(ABC):
 
     def _gradient_reaches(self, tensor: TensorPlan) -> None:
         """Autograd is about to write to a stored parameter."""
-        self.on_backward()
+        if (backward := torch_private.backward_id()) != self._backward_at_weights:
+            self.on_backward()
+            self._backward_at_weights = backward
         self.reached.add(tensor)
         if self.reducer.is_open:
             if not self.is_sharded:  # among FSDP's collectives, ranks might send at different points

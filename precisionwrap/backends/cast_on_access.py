@@ -116,7 +116,7 @@ class Caster:
     def _lend(self, param: Tensor, form: Form) -> Tensor:
         copy = self._cast(param, form)
         shard = self._shards.get(id(param))
-        if shard is not None and type(copy) is Tensor and copy is not shard.unwrap(param):
+        if shard is not None and type(copy) is Tensor and copy is not param:
             self._edits.lend(copy, shard)
         return copy
 
