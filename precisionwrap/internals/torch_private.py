@@ -214,6 +214,7 @@ def allow_side_effects_in_compiled_checkpoints() -> None:
 
 def let_compiled_code_take(*classes: type) -> None:
     """The first run of a compiled graph refuses every tensor subclass, even one that leaves its operators alone."""
+    import torch._dynamo  # noqa: F401  (without it, the next import runs into a circle inside torch)
     from torch._functorch._aot_autograd import runtime_wrappers
 
     handled = vars(runtime_wrappers).get("HANDLED_TYPES", ())
