@@ -92,6 +92,7 @@ def test_units_are_blocks_and_large_exclusions_on_the_meta_device():
         ("model.layers.1.mlp", torch.bfloat16),
         ("model.layers.0", torch.bfloat16),
         ("model.layers.1", torch.bfloat16),
+        ("model.embed_tokens", torch.bfloat16),
         ("lm_head", torch.float32),
         ("", torch.bfloat16),
     ]
