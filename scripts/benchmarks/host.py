@@ -8,7 +8,6 @@ runs the step. The hand-written step has bf16 compute, fp32 weights, torch's cli
 
 import argparse
 import functools
-import gc
 import statistics
 import time
 
@@ -38,24 +37,17 @@ def host_seconds(step: Step, tokens: Tensor) -> float:
         return time.thread_time() - start
 
 
-def measure(
-    backend: str, policies: list[str], blocks: int, rounds: int, freeze_gc: bool
-) -> dict[str, list[float]]:
+def measure(backend: str, policies: list[str], blocks: int, rounds: int) -> dict[str, list[float]]:
     tokens = torch.randint(VOCAB, (1, TOKENS), device=DEVICE)
     steps = {policy: ours(narrow_llama(blocks), backend, policy) for policy in policies}
     steps["by hand"] = by_hand(narrow_llama(blocks), backend)
-    if freeze_gc:
-        for step in steps.values():
-            step(tokens)
-        gc.collect()
-        gc.freeze()
     return interleave({name: functools.partial(host_seconds, s, tokens) for name, s in steps.items()}, rounds)
 
 
 def compare(args: argparse.Namespace) -> None:
     say("| backend | step | host ms | ratio to hand-written (quartiles) |\n|---|---|---|---|")
     for backend in args.backends:
-        seconds = measure(backend, CASES[backend], args.blocks, args.rounds, args.freeze_gc)
+        seconds = measure(backend, CASES[backend], args.blocks, args.rounds)
         for name, values in seconds.items():
             milliseconds = statistics.median(values) * 1e3
             say(f"| {backend} | {name} | {milliseconds:.1f} | {ratio(values, seconds['by hand'])} |")
@@ -64,9 +56,7 @@ def compare(args: argparse.Namespace) -> None:
 def growth(args: argparse.Namespace) -> None:
     say("| blocks | bf16_lean, host ms a block | ratio to hand-written (quartiles) |\n|---|---|---|")
     for blocks in (50, 500):
-        seconds = measure(
-            "fsdp2", ["bf16_lean"], blocks, max(4, args.rounds * args.blocks // blocks), args.freeze_gc
-        )
+        seconds = measure("fsdp2", ["bf16_lean"], blocks, max(4, args.rounds * args.blocks // blocks))
         each = statistics.median(seconds["bf16_lean"]) * 1e3 / blocks
         say(f"| {blocks} | {each:.2f} | {ratio(seconds['bf16_lean'], seconds['by hand'])} |")
 
@@ -77,7 +67,6 @@ def main() -> None:
     parser.add_argument("--backends", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--blocks", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=60)
-    parser.add_argument("--freeze-gc", action="store_true", help="keep the collector from walking the models")
     args = parser.parse_args()
     torch.set_num_threads(1)  # so that no other thread does a part of the work unseen
     ensure_group(WORLD)
