@@ -114,9 +114,8 @@ class Fsdp1(ShardedBackend):
             flat_params.show_flat_ndim(self._showing_true_ndim.pop().param)
 
     def can_use(self, shard: Shard) -> bool:
-        return self.ranks.all.size == 1 or super().can_use(
-            shard
-        )  # a lone rank's parameters keep their shapes
+        # A lone rank's parameters keep their shapes.
+        return self.ranks.all.size == 1 or super().can_use(shard)
 
     def check_storage(self) -> None:
         unlike = [s.name for s, form in self._forms.items() if (s.param.shape, s.param.dtype) != form]
