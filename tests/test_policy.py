@@ -66,6 +66,8 @@ def test_overrides_merge():
         ({"update": "stochastic"}, "param_dtype: bfloat16"),
         ({"update": "kahan"}, "update is 'kahan'"),
         ({"seed": 1.5}, "seed is 1.5"),
+        ({"frozen_dtype": "fp4"}, "frozen_dtype is 'fp4'.*nf4, int8"),
+        ({"float8": {"recipe": "row"}}, "float8.recipe is 'row'.*rowwise"),
     ],
 )
 def test_bad_fields_are_named(values, message):

@@ -19,3 +19,4 @@ float8: null
 update_in_backward: false
 reproducible: false
 may_train: []
+frozen_dtype: null

@@ -15,7 +15,8 @@ update: nearest
 state_dtype: null
 dither: true
 seed: 0
-float8: {emulate: false}
+float8: {recipe: tensorwise, emulate: false}
 update_in_backward: false
 reproducible: false
 may_train: []
+frozen_dtype: null

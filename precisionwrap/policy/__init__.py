@@ -82,11 +82,18 @@ class DynamicScale:
 
 @dataclass(frozen=True, kw_only=True)
 class Float8:
-    """torchao's float8 linear layers. `emulate` does their arithmetic without float8 hardware."""
+    """torchao's float8 linear layers.
 
+    Attributes:
+        recipe: torchao's recipe of that name: `tensorwise`, `rowwise` or `rowwise_with_gw_hp`.
+        emulate: Do their arithmetic without float8 hardware.
+    """
+
+    recipe: str = "tensorwise"
     emulate: bool = False
 
     def __post_init__(self) -> None:
+        fields.choice("float8.recipe", self.recipe, ("tensorwise", "rowwise", "rowwise_with_gw_hp"))
         fields.flag("float8.emulate", self.emulate)
 
 
@@ -117,6 +124,7 @@ class Policy:
         update_in_backward: Use and free each gradient as soon as it is final.
         reproducible: Add gradients in an order that depends on neither the backend nor the number of ranks.
         may_train: Globs of modules or parameters that are frozen now, and may be unfrozen later.
+        frozen_dtype: Pack the frozen matrices of the model's blocks as `nf4` or `int8`. `None` packs nothing.
     """
 
     param_dtype: torch.dtype = torch.float32
@@ -138,6 +146,7 @@ class Policy:
     update_in_backward: bool = False
     reproducible: bool = False
     may_train: tuple[str, ...] = ()
+    frozen_dtype: str | None = None
 
     def __new__(cls, *args: Any, **values: Any) -> "Policy":
         # Runs before the generated __init__, whose TypeError would suggest nothing.
@@ -163,6 +172,7 @@ class Policy:
             update_in_backward=fields.flag("update_in_backward", self.update_in_backward),
             reproducible=fields.flag("reproducible", self.reproducible),
             may_train=fields.patterns("may_train", self.may_train),
+            frozen_dtype=_frozen_dtype(self.frozen_dtype),
         )
         self._refuse_conflicts()
 
@@ -208,6 +218,12 @@ def _loss_scale(value: object) -> float | DynamicScale | None:
     if isinstance(value, int | float):
         return fields.positive("loss_scale", value, finite=True)
     return fields.section("loss_scale", value, DynamicScale)
+
+
+def _frozen_dtype(value: object) -> str | None:
+    if value is None:
+        return None
+    return fields.choice("frozen_dtype", str(value).lower().removeprefix("torch."), ("nf4", "int8"))
 
 
 def _max_growth(value: object) -> float:
