@@ -1,16 +1,44 @@
 """What any accelerator leaves to a session, be it a Trainer's or a script's: backward and clipping."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.errors import PolicyError
+from precisionwrap.integrations import requirements
 from precisionwrap.integrations.session import Session
 from precisionwrap.internals import torch_private
+from precisionwrap.optim.optimizer import WrappedOptimizer
+from precisionwrap.policy.sources import BackendSource, PolicySource, load_policy, read_backend
+from precisionwrap.ranks.startup import connect
+
+
+def start_session(
+    accelerator: Accelerator,
+    policy: PolicySource,
+    backend: BackendSource,
+    mesh: DeviceMesh | None,
+    *,
+    optimizers: Callable[[], Sequence[WrappedOptimizer]],
+    caller: str,
+    to_use_cpus: str,
+) -> Session:
+    """Read the user's settings, and check that the session has the accelerator's ranks and device. Collective.
+
+    `caller` is the function that the user called, and `to_use_cpus` its framework's setting. Errors name them.
+    """
+    world = connect(mesh)
+    with world.together():
+        policy, backend = load_policy(policy), read_backend(backend, world.size)
+        requirements.refuse_reproducible(policy, caller)
+        way_out = f"Give the mesh every rank, and on CPUs {to_use_cpus}."
+        requirements.require_same_ranks(world, accelerator.device, accelerator.num_processes, way_out)
+    return Session(policy, backend, world, optimizers, mesh)
 
 
 class SessionAccelerator(Accelerator):

@@ -9,11 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.integrations import requirements
-from precisionwrap.integrations.accelerate.base import SessionAccelerator
+from precisionwrap.integrations.accelerate.base import SessionAccelerator, start_session
 from precisionwrap.integrations.accelerate.policy_accelerator import PolicyAccelerator
-from precisionwrap.integrations.session import Session
-from precisionwrap.policy.sources import BackendSource, PolicySource, load_policy, read_backend
-from precisionwrap.ranks.startup import connect
+from precisionwrap.policy.sources import BackendSource, PolicySource
 
 SUPPORTED = ">=1.14,<2"
 
@@ -28,13 +26,15 @@ def put_under_policy(
         )
     requirements.require_version("accelerate", SUPPORTED, Accelerator, ["prepare_model", "prepare_optimizer"])
     _refuse_other_owners(accelerator)
-    world = connect(mesh)
-    with world.together():
-        policy, backend = load_policy(policy), read_backend(backend, world.size)
-        requirements.refuse_reproducible(policy, "wrap_accelerator")
-        way_out = "Give the mesh every rank, and on CPUs pass cpu=True to Accelerator."
-        requirements.require_same_ranks(world, accelerator.device, accelerator.num_processes, way_out)
-    session = Session(policy, backend, world, lambda: accelerator.wrapped_optimizers(), mesh)
+    session = start_session(
+        accelerator,
+        policy,
+        backend,
+        mesh,
+        optimizers=lambda: accelerator.wrapped_optimizers(),
+        caller="wrap_accelerator",
+        to_use_cpus="pass cpu=True to Accelerator",
+    )
     PolicyAccelerator.take_over(accelerator, session)
 
 

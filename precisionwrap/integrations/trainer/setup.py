@@ -8,13 +8,12 @@ from transformers import Trainer
 from precisionwrap.auto import choose_backend
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.integrations import requirements
-from precisionwrap.integrations.session import Session
+from precisionwrap.integrations.accelerate.base import start_session
 from precisionwrap.integrations.trainer import checks, trl
 from precisionwrap.integrations.trainer.accelerator import TrainerAccelerator
 from precisionwrap.integrations.trainer.policy_trainer import PolicyTrainer
 from precisionwrap.optim.optimizer import WrappedOptimizer
-from precisionwrap.policy.sources import BackendSource, PolicySource, load_policy, read_backend
-from precisionwrap.ranks.startup import connect
+from precisionwrap.policy.sources import BackendSource, PolicySource
 from precisionwrap.runtime.runtime import is_wrapped
 
 SUPPORTED = ">=5.17,<6"
@@ -36,25 +35,27 @@ def put_under_policy(
             "plain model. To go on with a model from another trainer, call save_model there and load it again."
         )
     checks.refuse_other_owners(trainer)
-    world = connect(mesh)
+    session = start_session(
+        trainer.accelerator,
+        policy,
+        backend,
+        mesh,
+        optimizers=lambda: _optimizers_of(trainer),
+        caller="wrap_trainer",
+        to_use_cpus="set use_cpu=True",
+    )
+    policy, world = session.policy, session.world
+    session.backend = choose_backend(session.backend, trainer.model, policy, world, mesh)
     with world.together():
-        policy, backend = load_policy(policy), read_backend(backend, world.size)
-        requirements.refuse_reproducible(policy, "wrap_trainer")
         checks.agreed_max_norm(policy, trainer.args.max_grad_norm)
-        way_out = "Give the mesh every rank, and on CPUs set use_cpu=True."
-        requirements.require_same_ranks(
-            world, trainer.args.device, trainer.accelerator.num_processes, way_out
-        )
-    backend = choose_backend(backend, trainer.model, policy, world, mesh)
-    with world.together():
-        trl.refuse_unsupported(trainer, policy, backend)
+        trl.refuse_unsupported(trainer, policy, session.backend)
 
     # PolicyTrainer goes between the user's class and Trainer, so what a subclass overrides still comes first.
     own = type(trainer)
     bases = (PolicyTrainer,) if own is Trainer else (own, PolicyTrainer)
     trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
-    trainer._policy_session = Session(policy, backend, world, lambda: _optimizers_of(trainer), mesh)
-    TrainerAccelerator.take_over(trainer.accelerator, trainer._policy_session)
+    trainer._policy_session = session
+    TrainerAccelerator.take_over(trainer.accelerator, session)
     if policy.update_in_backward and trainer.args.max_grad_norm and world.rank == 0:
         stand_in = "clip.max_growth stands in for it" if policy.clip.max_growth else "nothing is clipped"
         warn(f"update_in_backward cannot clip to Trainer's default max_grad_norm of 1.0, so {stand_in}.")
