@@ -264,6 +264,18 @@ def test_the_limit_that_was_changed_holds(limits, tmp_path):
     assert got == pytest.approx(helpers().train(stock), rel=1e-4) and got[1] > 1
 
 
+@on_ranks("single")
+def test_a_null_limit_replaces_the_default_under_update_in_backward_too(tmp_path):
+    policy = pw.load_policy("fp32", clip={"max_norm": None}, update_in_backward=True)
+    options = {"optim": "sgd", "learning_rate": 1.0, "max_steps": 2, "warmup_steps": 0}
+    with warnings.catch_warnings(action="error", category=pw.PrecisionWarning):
+        _, got = run("plain", tmp_path, policy, "auto", max_grad_norm=1.0, **options)
+    stock = helpers().build("plain", tmp_path, max_grad_norm=0.0, **options)
+    assert got == pytest.approx(helpers().train(stock), rel=1e-4) and got[1] > 1
+    with pytest.raises(pw.PolicyError, match="Set max_grad_norm=0, and clip.max_growth"):
+        run("plain", tmp_path, policy, "auto", max_grad_norm=0.5)
+
+
 @on_ranks("single", "ddp")
 def test_a_checkpoint_from_a_run_without_a_policy_resumes(backend, tmp_path):
     options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}

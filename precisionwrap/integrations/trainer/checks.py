@@ -55,7 +55,7 @@ def agreed_max_norm(policy: Policy, max_grad_norm: float | None) -> float:
     if policy.update_in_backward:
         raise PolicyError(
             f"max_grad_norm is {max_grad_norm}, but update_in_backward changes weights before that norm is known. "
-            "Set max_grad_norm=0: the policy's clip.max_growth bounds each tensor instead."
+            "Set max_grad_norm=0, and clip.max_growth in the policy to bound each tensor instead, as bf16_lean does."
         )
     raise PolicyError(
         f"max_grad_norm is {max_grad_norm}, but the policy's clip.max_norm is {policy.clip.max_norm}. "

@@ -56,9 +56,16 @@ def put_under_policy(
     trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
     trainer._policy_session = session
     TrainerAccelerator.take_over(trainer.accelerator, session)
-    if policy.update_in_backward and trainer.args.max_grad_norm and world.rank == 0:
-        stand_in = "clip.max_growth stands in for it" if policy.clip.max_growth else "nothing is clipped"
-        warn(f"update_in_backward cannot clip to Trainer's default max_grad_norm of 1.0, so {stand_in}.")
+    if (
+        policy.update_in_backward
+        and policy.clip.max_growth
+        and trainer.args.max_grad_norm
+        and world.rank == 0
+    ):
+        warn(
+            "update_in_backward cannot clip to Trainer's default max_grad_norm of 1.0, so clip.max_growth stands "
+            "in for it."
+        )
     if trl.precomputes(trainer):
         trainer._policy_wrap()
         trl.precompute_again(trainer, policy)
