@@ -1,7 +1,7 @@
 """Kernels for a GPU: Triton, written out at first use. Only then is Triton imported."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import ModuleType
@@ -54,7 +54,7 @@ def update_kernel(trace: Trace) -> Callable[[Table, Tensor], None]:
     module = update_module(trace)
 
     def launch(rows: Table, scalars: Tensor) -> None:
-        with _current(scalars.device):
+        with current(scalars.device):
             run(module.update, rows.tiles, rows.cells, rows.rows, scalars)
 
     return launch
@@ -66,7 +66,7 @@ def norm_kernel(dtype: torch.dtype) -> Callable[[Table, Tensor, Tensor], None]:
 
     def launch(rows: Table, ceilings: Tensor, sums: Tensor) -> None:
         of_tiles = sums.new_empty(rows.tiles)  # atomic additions would come in a new order each time
-        with _current(sums.device):
+        with current(sums.device):
             run(module.sum_tiles, rows.tiles, rows.cells, rows.rows, ceilings, of_tiles)
             run(module.sum_rows, rows.rows, rows.cells, of_tiles, sums)
 
@@ -113,7 +113,7 @@ def _expression(operation: Operation) -> str:
     return template.format(*operands, type=_TYPES[operation.dtype])
 
 
-def _current(device: torch.device) -> AbstractContextManager:
+def current(device: torch.device) -> AbstractContextManager:
     """Triton launches on the current device. Its interpreter takes a CPU's tensors."""
     return nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index)
 
@@ -122,7 +122,12 @@ def _load(definition: str, tensor_count: int) -> ModuleType:
     names = ("FIRST_TILE", "COUNT", "SLOT", "KEY", "ADDRESSES", "TILE")
     constants = {name: getattr(table, name) for name in names}
     constants |= {"WIDTH": table.ADDRESSES + tensor_count, "BLOCK": BLOCK}
-    source = Path(__file__).with_name("gpu.triton").read_text()
+    return load_module("gpu.triton", constants, definition)
+
+
+def load_module(file: str, constants: Mapping[str, object], definition: str = "") -> ModuleType:
+    """A Triton file of this folder, with these constants and this further source after it."""
+    source = Path(__file__).with_name(file).read_text()
     source += "".join(f"{name} = tl.constexpr({value})\n" for name, value in constants.items()) + definition
     # Triton reads a kernel's source from its file, which in a shared folder another rank could be replacing.
     path = cache.private_folder() / f"kernel_{cache.digest(source.encode())}.py"

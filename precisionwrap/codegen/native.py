@@ -111,8 +111,16 @@ def _load(own_definitions: list[str], tensor_count: int, vector_count: int) -> C
     names = ("FIRST_TILE", "COUNT", "SLOT", "KEY", "ADDRESSES", "TILE")
     definitions = [f"{name} {getattr(table, name)}" for name in names]
     definitions += [f"WIDTH {table.ADDRESSES + tensor_count}", *own_definitions]
+    run = load_library("native.c", definitions).run
+    run.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * vector_count]
+    run.restype = None
+    return run
+
+
+def load_library(file: str, definitions: list[str]) -> ctypes.CDLL:
+    """A C file of this folder, built with these macros unless the cache has it."""
     source = "".join(f"#define {line}\n" for line in definitions)
-    source += Path(__file__).with_suffix(".c").read_text()
+    source += Path(__file__).with_name(file).read_text()
     # The compiler's own macros name its version and the processor's features, so unlike nodes can share a cache.
     macros = _compile("", "-dM", "-E")
     tuning = [] if "__clang__" in macros else _GCC_FLAGS
@@ -120,10 +128,7 @@ def _load(own_definitions: list[str], tensor_count: int, vector_count: int) -> C
         tuning = [*tuning, *_AVX2_FLAGS]
     identity = " ".join([macros, *_FLAGS, *tuning, source])
     library = cache.file_for(identity, ".so", lambda path: _build(source, path, tuning))
-    run = ctypes.CDLL(str(library)).run
-    run.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * vector_count]
-    run.restype = None
-    return run
+    return ctypes.CDLL(str(library))
 
 
 def _build(source: str, path: Path, tuning: list[str]) -> None:

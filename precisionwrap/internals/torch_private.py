@@ -237,7 +237,14 @@ def compile_is_disabled() -> bool:
     """Whether the user has asked for eager code, by `TORCH_COMPILE_DISABLE` or `torch.compiler.set_stance`."""
     import torch._dynamo
 
-    return bool(torch._dynamo.config.disable) or torch._dynamo.eval_frame._stance.stance == "force_eager"
+    return compile_is_switched_off() or torch._dynamo.eval_frame._stance.stance == "force_eager"
+
+
+def compile_is_switched_off() -> bool:
+    """By `TORCH_COMPILE_DISABLE` alone. Scripts set a stance around `generate`, only to avoid recompiling."""
+    import torch._dynamo
+
+    return bool(torch._dynamo.config.disable)
 
 
 class MetaReadsAsOne(TorchDispatchMode):

@@ -24,6 +24,7 @@ class Format(ABC):
 
     name: str
     code_bytes: int  # for each run
+    levels: tuple[float, ...] | float  # each code's level, or the step between them
 
     def pack(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Flat uint8 codes for whole runs of flat values, and a scale for each run in the values' dtype."""
@@ -74,7 +75,7 @@ class Nf4(Format):
 
     name = "nf4"
     code_bytes = RUN // 2
-    levels = (
+    levels: tuple[float, ...] = (
         -1.0,
         -0.6961928009986877,
         -0.5250730514526367,
@@ -98,7 +99,7 @@ class Nf4(Format):
         # As in bitsandbytes: a product with the reciprocal, which rounds differently from a quotient; a floor
         # that keeps the reciprocal finite; and a tie goes to the lower level.
         scaled = runs * scales.clamp(min=1e-38).reciprocal()
-        codes = torch.bucketize(scaled, (levels[:-1] + levels[1:]) / 2, out_int32=True).to(torch.uint8)
+        codes = _count_below(scaled, (levels[:-1] + levels[1:]) / 2)
         return (codes[:, 0::2] << 4) | codes[:, 1::2]
 
     def _decode(self, codes: Tensor) -> Tensor:
@@ -115,14 +116,25 @@ class Int8(Format):
 
     name = "int8"
     code_bytes = RUN
-    step = 1 / 127  # between levels. In fp32, 127 times this is exactly 1.
+    levels: float = 1 / 127  # In fp32, 127 times this is exactly 1.
 
     def _encode(self, runs: Tensor, scales: Tensor) -> Tensor:
         scaled = runs / scales.where(scales > 0, 1)
         return scaled.mul_(127).round_().to(torch.int8).view(torch.uint8)
 
     def _decode(self, codes: Tensor) -> Tensor:
-        return codes.view(torch.int8).float().mul_(self.step)
+        return codes.view(torch.int8).float().mul_(self.levels)
+
+
+def _count_below(values: Tensor, bounds: Tensor) -> Tensor:
+    """How many of the sorted bounds lie below each value, in uint8."""
+    if not values.is_cpu:
+        return torch.bucketize(values, bounds, out_int32=True).to(torch.uint8)
+    # A CPU mispredicts the branches of that search, and is several times as fast comparing with every bound.
+    counts, is_above = torch.zeros_like(values), torch.empty_like(values)
+    for bound in bounds:
+        counts += torch.gt(values, bound, out=is_above)
+    return counts.to(torch.uint8)
 
 
 FORMATS: dict[str, Format] = {"nf4": Nf4(), "int8": Int8()}

@@ -1,6 +1,7 @@
 """Run by test_kernels.py in processes of their own, since Triton reads TRITON_INTERPRET as it is imported."""
 
 import errno
+import itertools
 import os
 import re
 import subprocess
@@ -13,7 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from precisionwrap.codegen import gpu
+from precisionwrap.codegen import gpu, widening
+from precisionwrap.packed.formats import FORMATS, RUN
 from tests.optim.kernel_cases import (
     MIXES,
     assert_gates_as_eager,
@@ -23,6 +25,7 @@ from tests.optim.kernel_cases import (
     trace_of,
     trace_of_function,
 )
+from tests.packed.widen_cases import assert_widens_as_eager
 
 CPU = torch.device("cpu")
 NORM_DTYPES = (torch.bfloat16, torch.float32)
@@ -39,6 +42,9 @@ def interpret():
     assert_gates_as_eager(gpu, CPU)
     for dtype in NORM_DTYPES:
         assert_sums_as_eager(gpu, dtype, CPU)
+    for format in FORMATS.values():
+        for dtypes in itertools.product(widening.DTYPES, repeat=2):
+            assert_widens_as_eager(widening.gpu_kernel(format.levels, RUN), format, *dtypes, CPU, runs=77)
 
 
 def compiled(kernel, capability, options):
@@ -85,6 +91,18 @@ def compile_for_gpus():
         assert not re.findall(INEXACT, ptx), function.__name__
 
 
+def compile_widening():
+    """For bf16 from bf16, in tensors that torch's allocator has aligned."""
+    signature = {"codes": "*u8", "scales": "*i16", "out": "*i16", "levels": "*fp32", "runs": "i32"}
+    aligned = {(position,): [["tt.divisibility", 16]] for position in range(4)}
+    share = gpu.BLOCK // (32 * gpu.OPTIONS["num_warps"])
+    for format in FORMATS.values():
+        source = ASTSource(widening.gpu_module(format.levels, RUN).widen, signature, attrs=aligned)
+        ptx = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=gpu.OPTIONS).asm["ptx"]
+        assert wide("st", ptx) == 2 * share, format.name
+        assert not re.findall(INEXACT, ptx), format.name
+
+
 def compile_for_debugging():
     """TRITON_DEBUG=1 sets `debug`. The noise's hash overflows, which must not assert on the device."""
     kernel = gpu.update_module(trace_of("sgd")).update
@@ -117,7 +135,12 @@ def compile_into_a_contested_cache():
 if __name__ == "__main__":
     checks = {
         "interpret": [interpret],
-        "compile": [compile_for_gpus, compile_for_debugging, compile_into_a_contested_cache],
+        "compile": [
+            compile_for_gpus,
+            compile_widening,
+            compile_for_debugging,
+            compile_into_a_contested_cache,
+        ],
     }
     for check in checks[sys.argv[1]]:
         check()
