@@ -101,7 +101,7 @@ def wrap(
     _warn_of_losses(policy, plan)
 
     if policy.float8:  # this replaces modules, so the plan is made again
-        torchao.convert_to_float8(model, linears, emulate=policy.float8.emulate)
+        torchao.convert_to_float8(model, linears, recipe=policy.float8.recipe, emulate=policy.float8.emulate)
         plan = make_plan(model, policy, config, in_files, runs_only_own_code)
         plan.notes += notes
     if reference_of is not None:

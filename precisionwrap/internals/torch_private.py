@@ -247,6 +247,13 @@ def compile_is_switched_off() -> bool:
     return bool(torch._dynamo.config.disable)
 
 
+def compile_every_cast() -> None:
+    """From now on, Inductor rounds between fused operations wherever eager code does."""
+    import torch._inductor.config
+
+    torch._inductor.config.emulate_precision_casts = True
+
+
 class MetaReadsAsOne(TorchDispatchMode):
     """Inside it, `.item()` of a meta tensor is 1, so that code which reads a norm can run without data."""
 

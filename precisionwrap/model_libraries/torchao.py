@@ -1,21 +1,24 @@
 """What is known of torchao's float8 layers and low-bit optimizers."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from precisionwrap.internals import torch_private
 
-def convert_to_float8(model: nn.Module, linears: set[nn.Module], *, emulate: bool) -> None:
-    """Replace these linear layers of the model with float8 ones."""
+
+def convert_to_float8(model: nn.Module, linears: set[nn.Module], *, recipe: str, emulate: bool) -> None:
+    """Replace these linear layers of the model with float8 ones, which follow torchao's recipe of that name."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    convert_to_float8_training(
-        model,
-        module_filter_fn=lambda module, _: module in linears,
-        # The hardware needs the token count, an inner dimension in backward, to be a multiple of 16 too.
-        config=Float8LinearConfig(emulate=emulate, pad_inner_dim=True),
-    )
+    # The hardware needs the token count, an inner dimension in backward, to be a multiple of 16 too.
+    config = replace(Float8LinearConfig.from_recipe_name(recipe), emulate=emulate, pad_inner_dim=True)
+    convert_to_float8_training(model, module_filter_fn=lambda module, _: module in linears, config=config)
+    if recipe != "tensorwise":
+        # Without this, compiled row-wise scaling after an RMSNorm is known to end in NaN (pytorch/pytorch#150859).
+        torch_private.compile_every_cast()
 
 
 def is_its_optimizer(optimizer: Optimizer) -> bool:

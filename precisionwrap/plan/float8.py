@@ -37,5 +37,6 @@ def choose_linears(model: nn.Module, policy: Policy) -> tuple[set[nn.Module], li
         raise PolicyError(
             f"float8 is set, but the model has no Linear to convert. {'. '.join([*notes, 'Use fp32_master'])}."
         )
-    emulated = " (emulated)" if policy.float8 and policy.float8.emulate else ""
-    return chosen, [f"float8{emulated} runs {len(chosen)} of {len(linears)} linear layers", *notes]
+    assert policy.float8 is not None
+    kind = policy.float8.recipe + (", emulated" if policy.float8.emulate else "")
+    return chosen, [f"float8 ({kind}) runs {len(chosen)} of {len(linears)} linear layers", *notes]
