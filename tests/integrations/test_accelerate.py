@@ -6,6 +6,8 @@ import functools
 import importlib
 import itertools
 import os
+import pickle
+import shutil
 from unittest import mock
 
 import pytest
@@ -216,7 +218,100 @@ def test_what_cannot_be_honoured_is_refused(backend):
             accelerator.join_uneven_inputs([net], even_batches=False)
 
 
+@on_ranks("single", "fsdp2")
+def test_models_that_share_a_weight_are_refused_before_either_is_changed(backend):
+    accelerator, encoder, decoder = scripts().accelerator_under("bf16_sr", backend), *two_nets()
+    decoder.head.weight = encoder.head.weight
+    with pytest.raises(pw.PolicyError, match="head.weight of Net also belongs to another model"):
+        accelerator.prepare(encoder, decoder)
+    assert encoder.head.weight.dtype == torch.float32
+    accelerator.prepare(encoder)
+    with pytest.raises(pw.PolicyError, match="also belongs to another model"):
+        accelerator.prepare(decoder)
+
+
+def two_nets():
+    return scripts().Net().to(DEVICE), scripts().Net(seed=1).to(DEVICE)
+
+
+@on_ranks("single", "fsdp2")
+def test_a_model_that_is_prepared_later_joins_the_optimizer(backend):
+    def trained(policy):
+        accelerator, first, second = scripts().accelerator_under(policy, backend), *two_nets()
+        inputs = torch.randn(4, 16, device=DEVICE)
+        net, optimizer = accelerator.prepare(first, torch.optim.SGD(first.parameters(), 0.1, momentum=0.9))
+        for step in range(3):
+            if step == 1:
+                optimizer.add_param_group({"params": second.parameters()})
+                net = nn.Sequential(net, accelerator.prepare(second))
+            accelerator.backward(net(inputs).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        return scripts().weights(accelerator, first, second)
+
+    assert_close(trained(pw.load_policy("fp32", loss_scale=1024.0)), trained(None))
+
+
+@on_ranks("single")
+def test_training_goes_on_after_free_memory():
+    run, expected = start(pw.load_policy("fp32", loss_scale=1024.0)), start("fp32")
+    run.accelerator.free_memory()
+    assert scripts().epoch(run) == pytest.approx(scripts().epoch(expected), rel=1e-5)
+
+
+@on_ranks("single")
+def test_what_is_not_prepared_gets_no_scaled_step_and_no_autocast():
+    accelerator = scripts().accelerator_under(
+        pw.load_policy("fp32", loss_scale=1024.0), mixed_precision="bf16"
+    )
+    (net, other), inputs = two_nets(), torch.ones(1, 16, device=DEVICE)
+    net, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 0.1))
+    accelerator.backward(other(net(inputs)).sum())
+    optimizer.step()
+    with pytest.raises(pw.PolicyError, match="carries the policy's loss scale"):
+        torch.optim.SGD(other.parameters(), 0.1).step()
+    with pytest.raises(pw.PolicyError, match="put torch.autocast around"), accelerator.autocast():
+        other.head.bfloat16()(inputs)
+
+
+@on_ranks("fsdp2")
+def test_what_would_take_shards_for_whole_weights_is_refused(backend):
+    run = start("fp32", backend)
+    loss = run.decoder(torch.ones(1, 16)).sum() + run.params[-1].square().sum()
+    with pytest.raises(pw.PolicyError, match="head.bias as it was before prepare"):
+        run.accelerator.backward(loss)
+    with pytest.raises(pw.PolicyError, match="cannot be copied or pickled"):
+        pickle.dumps(run.optimizer)
+    local_sgd = importlib.import_module("accelerate.local_sgd").LocalSGD(run.accelerator, run.decoder, 2)
+    with pytest.raises(pw.PolicyError, match="Pass enabled=False"), local_sgd:
+        pass
+
+
 # Saving
+
+
+@on_ranks("single")
+def test_a_pickled_optimizer_is_a_plain_one_with_its_state():
+    run = start("fp32")
+    scripts().epoch(run)
+    plain = pickle.loads(pickle.dumps(run.optimizer))
+    assert type(plain) is torch.optim.AdamW and len(plain.state) == len(run.params)
+    torch.testing.assert_close(list(plain.state.values()), list(run.optimizer.state.values()))
+
+
+@on_ranks("fsdp2")
+def test_an_optimizer_that_is_also_registered_resumes_and_a_lost_state_is_named(backend, tmp_path):
+    run, resumed = start("fp32", backend), start("fp32", backend, seed=5)
+    for each in (run, resumed):
+        each.accelerator.register_for_checkpointing(each.optimizer)
+    scripts().epoch(run)
+    run.accelerator.save_state(tmp_path)
+    resumed.accelerator.load_state(tmp_path)
+    assert scripts().epoch(resumed) == scripts().epoch(run)
+    if rank() == 0:
+        shutil.rmtree(tmp_path / "precisionwrap")
+    with pytest.raises(pw.CheckpointError, match="has no optimizer state"):
+        resumed.accelerator.load_state(tmp_path)
 
 
 @pytest.mark.sweep

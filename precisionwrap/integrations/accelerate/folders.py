@@ -37,6 +37,13 @@ class StateFolder:
     def is_cut_short(self) -> bool:
         return not self.is_stock and not self._contents.exists()
 
+    def require_stock_optimizer(self) -> None:
+        if not (self.path / f"{OPTIMIZER_NAME}.bin").exists():
+            raise CheckpointError(
+                f"{self.path} has no optimizer state: neither {OPTIMIZER_NAME}.bin nor a {self._ours.name} folder. "
+                "Copy all that save_state wrote. To load only the weights, do so before preparing the optimizer."
+            )
+
     def begin(self) -> None:
         """On one rank, before accelerate writes."""
         self._ours.mkdir(parents=True, exist_ok=True)

@@ -1,14 +1,16 @@
 """A script's own Accelerator under a policy: what `prepare` does, and the calls that take what it returned."""
 
+import re
 import weakref
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precisionwrap.errors import PolicyError
+from precisionwrap.integrations.accelerate import strays
 from precisionwrap.integrations.accelerate.optimizer import PreparedOptimizer
 from precisionwrap.integrations.accelerate.patterns import settings_for
 from precisionwrap.integrations.accelerate.saving import SavingAccelerator
@@ -17,8 +19,11 @@ from precisionwrap.integrations.session import Session
 from precisionwrap.internals import modules, torch_private
 from precisionwrap.optim.guards import params_of
 from precisionwrap.optim.optimizer import WrappedOptimizer
+from precisionwrap.runtime import registry
 from precisionwrap.runtime.runtime import Runtime, is_wrapped, runtime_of
 from precisionwrap.wrapped import WrappedModel
+
+_DTYPES_DIFFER = re.compile("BFloat16|Half|mixed dtype")  # in torch's errors
 
 
 class PolicyAccelerator(SavingAccelerator):
@@ -26,18 +31,23 @@ class PolicyAccelerator(SavingAccelerator):
 
     _successors: Successors
     _ours: weakref.WeakSet[Runtime]  # all that it has wrapped, also before `free_memory`
+    _let_go: list[weakref.ref[PreparedOptimizer]]  # by `free_memory`, with nothing prepared since
+    _backwards_to_check: int
 
     @classmethod
     def take_over(cls, accelerator: Any, session: Session) -> None:
         super().take_over(accelerator, session)
         accelerator._successors, accelerator._ours = Successors(), weakref.WeakSet()
+        accelerator._let_go, accelerator._backwards_to_check = [], 0
 
     def has_prepared(self) -> bool:
         """Whether it holds a model or an optimizer. This can be asked of a plain Accelerator too."""
         return bool(self._models or self._optimizers)
 
     def wrapped_optimizers(self) -> list[WrappedOptimizer]:
-        return [optimizer.under_policy for optimizer in self._optimizers]
+        # Some scripts call `free_memory` only to empty the device's cache, and train on.
+        in_use = self._optimizers or [ref() for ref in self._let_go]
+        return [optimizer.under_policy for optimizer in in_use if optimizer is not None]
 
     # Preparing
 
@@ -79,6 +89,9 @@ class PolicyAccelerator(SavingAccelerator):
     def _add_models(self, given: Sequence[nn.Module]) -> None:
         session = self.session
         new = [model for model in dict.fromkeys(given) if _has_weights(model) and not self._has(model)]
+        _refuse_shared_weights([model for model in new if not _is_under_a_policy(model)])
+        if new:
+            self._let_go, self._backwards_to_check = [], strays.BACKWARDS_CHECKED
         everyone = [*(runtime.model for runtime in session.runtimes), *new]
         prefixes = {model: f"model-{index}." for index, model in enumerate(new, start=len(session.models))}
         # A frozen model may be the reference of a trained one, which must then be wrapped before it.
@@ -131,11 +144,15 @@ class PolicyAccelerator(SavingAccelerator):
 
     def free_memory(self, *objects: Any) -> Any:
         self.session.models.clear()
+        self._let_go += [weakref.ref(optimizer) for optimizer in self._optimizers if optimizer.is_wrapped]
         return super().free_memory(*objects)
 
     # A step. A script may hold lists of parameters from before `prepare`.
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if self._backwards_to_check:
+            self._backwards_to_check -= 1
+            strays.check_loss(loss, is_scaled=self.session.policy.loss_scale is not None)
         if kwargs.get("inputs") is not None:
             kwargs["inputs"] = self._successors.current(kwargs["inputs"])
         super().backward(loss, **kwargs)
@@ -145,6 +162,19 @@ class PolicyAccelerator(SavingAccelerator):
 
     def clip_grad_value_(self, parameters: Iterable[Tensor], clip_value: float) -> None:
         super().clip_grad_value_(self._successors.current(parameters), clip_value)
+
+    @contextmanager
+    def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
+        """It does nothing, and says so if a model that is not prepared relied on it."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self.mixed_precision == "no" or not _DTYPES_DIFFER.search(str(error)):
+                raise
+            raise PolicyError(
+                f"{error}. Under a policy, accelerator.autocast() casts nothing. If this is in a model that is "
+                "not prepared, pass it to accelerator.prepare too, or put torch.autocast around its call."
+            ) from error
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
         if isinstance(model, nn.Module) and _is_under_a_policy(model):
@@ -158,6 +188,19 @@ class PolicyAccelerator(SavingAccelerator):
                 "takes part in each. Leave even_batches=True, which pads the data."
             )
         return super().join_uneven_inputs([], even_batches)
+
+
+def _refuse_shared_weights(models: Sequence[nn.Module]) -> None:
+    """Each model is stored and reduced by itself, so a weight that two of them hold would become two weights."""
+    taken: set[int] = set()
+    for model in models:
+        for name, param in model.named_parameters():
+            if id(param) in taken or registry.was_wrapped(param) or registry.replaced_name(param):
+                raise PolicyError(
+                    f"{name} of {type(model).__name__} also belongs to another model under the policy. Put "
+                    "models that share weights into one module, whose forward calls them, and prepare only that."
+                )
+        taken.update(map(id, model.parameters()))
 
 
 def _has_weights(model: nn.Module) -> bool:

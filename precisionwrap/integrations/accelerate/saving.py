@@ -38,7 +38,7 @@ class SavingAccelerator(SessionAccelerator):
             if self.is_main_process:
                 folder.begin()
 
-        with _replaced(project, "automatic_checkpoint_naming", False), _replaced(self, "_optimizers", []):
+        with _replaced(project, "automatic_checkpoint_naming", False), self._without_optimizers():
             super().save_state(str(folder.path), *args, **kwargs)
         if self.is_main_process or not alone:
             session.save(places, extra=None, alone=alone)
@@ -71,9 +71,11 @@ class SavingAccelerator(SessionAccelerator):
         with session.world.together():
             folder = self._folder_to_load(input_dir)
             is_stock = folder.is_stock
+            if is_stock and self._optimizers:
+                folder.require_stock_optimizer()
             places = {} if is_stock else folder.saved_places(session)
 
-        with nullcontext() if is_stock else _replaced(self, "_optimizers", []):
+        with nullcontext() if is_stock else self._without_optimizers():
             super().load_state(str(folder.path), *args, **kwargs)
         if is_stock:
             for runtime in session.runtimes:
@@ -88,6 +90,17 @@ class SavingAccelerator(SessionAccelerator):
         ]
         session.resume(opened, already_loaded=loaded)
 
+    @contextmanager
+    def _without_optimizers(self) -> Iterator[None]:
+        """Hide them from accelerate, which would save rank 0's state for all ranks.
+
+        A script may have given one to `register_for_checkpointing` as well.
+        """
+        hidden = {id(each) for prepared in self._optimizers for each in (prepared, prepared.optimizer)}
+        registered = [_NoState() if id(each) in hidden else each for each in self._custom_objects]
+        with _replaced(self, "_optimizers", []), _replaced(self, "_custom_objects", registered):
+            yield
+
     def _folder_to_load(self, input_dir: Any) -> StateFolder:
         if input_dir is None:
             if not self.project_configuration.automatic_checkpoint_naming:
@@ -99,6 +112,16 @@ class SavingAccelerator(SessionAccelerator):
         if folder.is_cut_short:
             raise CheckpointError(f"{folder.path} is from a save that was cut short. Load an earlier one.")
         return folder
+
+
+class _NoState:
+    """Keeps an object's place among the registered ones, whose files are numbered."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """Putting a built Accelerator under a policy."""
 
+import functools
 import os
 from typing import Any
 
 from accelerate import Accelerator
+from accelerate.local_sgd import LocalSGD
 from accelerate.utils import DDPCommunicationHookType, DistributedType
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -36,6 +38,23 @@ def put_under_policy(
         to_use_cpus="pass cpu=True to Accelerator",
     )
     PolicyAccelerator.take_over(accelerator, session)
+    _forbid_local_sgd()
+
+
+@functools.cache
+def _forbid_local_sgd() -> None:
+    """It averages each parameter over the ranks, which on FSDP hold different parts of it."""
+    enter = LocalSGD.__enter__
+
+    def enter_unless_under_a_policy(self: Any) -> Any:
+        if self.enabled and isinstance(self.accelerator, SessionAccelerator):
+            raise PolicyError(
+                "LocalSGD lets each rank step by itself, but under a policy every step takes the mean of all "
+                "ranks' gradients. Pass enabled=False. To communicate less, raise gradient_accumulation_steps."
+            )
+        return enter(self)
+
+    LocalSGD.__enter__ = enter_unless_under_a_policy
 
 
 def _refuse_other_owners(accelerator: Any) -> None:
