@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.backends.single import Single
 from precisionwrap.describe.footprint import Footprint, amount
+from precisionwrap.packed.choice import choose_packed
 from precisionwrap.plan.plan import make_plan
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.ranks import devices
@@ -66,7 +67,9 @@ def _why_sharding_is_asked(
 
 
 def _state_bytes(config: BackendConfig, model: nn.Module, policy: Policy) -> int:
-    footprint = Footprint(make_plan(model, policy, config), policy, config, Single, ranks=1, shard_count=1)
+    plan = make_plan(model, policy, config)
+    choose_packed(plan, model, policy)
+    footprint = Footprint(plan, policy, config, Single, ranks=1, shard_count=1)
     return sum(size.whole for size in footprint.state(micro_batches=1).values())
 
 

@@ -18,6 +18,8 @@ from precisionwrap.errors import PolicyError, warn
 from precisionwrap.model_libraries import accelerate, torchao
 from precisionwrap.optim.guards import watch_stock_optimizers
 from precisionwrap.optim.state import state_dicts
+from precisionwrap.packed.base import PackedBase
+from precisionwrap.packed.choice import choose_packed
 from precisionwrap.plan import float8
 from precisionwrap.plan.plan import Plan, make_plan, start_like
 from precisionwrap.policy import BackendConfig, Policy, as_plain
@@ -94,7 +96,9 @@ def wrap(
         linears, notes = float8.choose_linears(model, policy) if policy.float8 else (set(), [])
         stored = {} if weights is None or callable(weights) else find_stored(weights, model)
         in_files = {name: entry.dtype for name, entry in stored.items()}
+        trained = reference_of.plan if reference_of else None
         plan = make_plan(model, policy, config, in_files, runs_only_own_code)
+        choose_packed(plan, model, policy, linears, like=trained)
     _require_agreement(world, policy, config, plan, weights)
     config = choose_backend(config, model, policy, world, mesh)
     loader = Loader(plan, policy, world, stored, weights)
@@ -103,9 +107,10 @@ def wrap(
     if policy.float8:  # this replaces modules, so the plan is made again
         torchao.convert_to_float8(model, linears, recipe=policy.float8.recipe, emulate=policy.float8.emulate)
         plan = make_plan(model, policy, config, in_files, runs_only_own_code)
+        choose_packed(plan, model, policy, like=trained)
         plan.notes += notes
-    if reference_of is not None:
-        start_like(plan, reference_of.plan)
+    if trained is not None:
+        start_like(plan, trained)
     if isinstance(config, Chosen):
         plan.notes.append(f"backend: auto chose {config.name}, since {config.reason}")
     for tensor in plan.params:
@@ -117,19 +122,21 @@ def wrap(
     # One unit is whole at a time, and files are read after sharding, when each rank knows its ranges.
     wrapper = backend_class(config.name)(model, config, reducer_for(policy, world), mesh)
     wrapper.adjust(plan)
-    shards = {}
+    packed, shards = PackedBase(wrapper), {}
     for unit in plan.units:
         loader.materialise(unit)
+        packed.pack(unit, loader.source_of)
         placed = wrapper.place(unit)
         loader.fill(placed)
         shards.update({shard.plan: shard for shard in placed})
     wrapper.finish([shards[tensor] for tensor in plan.params])
+    packed.finish()
     for tensor in plan.params:
         if tensor.starts_frozen:
             shards[tensor].param.requires_grad_(False)
 
     # No way round: the user's own object enters the policy too, and what would ignore the policy is refused.
-    runtime = Runtime(model, policy, plan, wrapper)
+    runtime = Runtime(model, policy, plan, wrapper, packed)
     runtime.gradients.loop_clips = in_framework
     registry.register(runtime)
     install_entries(runtime, methods)

@@ -60,6 +60,7 @@ class Backend(ABC):
         self.caster = Caster(self.edits, self.to_plain)
         self.on_backward: Callable[[], None] = lambda: None
         self.shards: list[Shard] = []
+        self.other_gathers: list[Unit] = []  # the units for whose calls other code gathers weights too
         self.description = config.name
         self.reached: set[TensorPlan] = set()  # the parameters that this backward has a gradient for
         self._backward_at_weights = -1  # the id of the latest backward that has reached a parameter
@@ -121,6 +122,9 @@ class Backend(ABC):
                 f'{self.config.name}. Pass backend="fsdp2" and load each rank\'s own file. A save_checkpoint from '
                 "there loads on any backend."
             )
+
+    def before_other_gather(self, unit: Unit) -> None:
+        """One of `other_gathers` is being called. Every rank that shares its weights must do the same."""
 
     def follow_unfreezing(self) -> None:
         """`requires_grad` has changed on some trainable parameters, alike on all ranks. A forward comes next."""

@@ -7,7 +7,7 @@ Forward sees a cast or gathered copy of most weights, so such a change would be 
 - A change to a gathered copy is an error, since a rank holds only a part of the stored weight.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -93,9 +93,11 @@ class Edits:
         ):
             self._lose(shard)
 
+    def lose_all(self, names: Iterable[str]) -> None:
+        self.lost += [name for name in names if name not in self.lost]
+
     def _lose(self, shard: Shard) -> None:
-        if shard.name not in self.lost:
-            self.lost.append(shard.name)
+        self.lose_all([shard.name])
 
 
 def _differs(seen: Tensor, before: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from precisionwrap.backends.sharded import (
 from precisionwrap.errors import PolicyError, StateDictError, some
 from precisionwrap.internals import torch_private, versions
 from precisionwrap.internals.nested import Arguments, map_through_tuples
+from precisionwrap.internals.torch_private import storage_id
 from precisionwrap.plan.plan import TensorPlan, Unit
 from precisionwrap.shards.shard import Shard
 
@@ -52,7 +53,8 @@ class Fsdp2(ShardedBackend):
         with torch_private.dropping_new_state_dict_hooks(self.model.modules()):
             root = self.wrappers[self._root_unit]
             root._get_fsdp_state()._lazy_init()  # or the first unit that is called is taken for the root
-        self._storages = {shard: _storage_id(shard.param) for shard in shards if not shard.plan.quantised}
+        # It changes when `.data` is assigned, which leaves a DTensor's local tensor as it was.
+        self._storages = {shard: storage_id(shard.param) for shard in shards if not shard.plan.quantised}
         self._stored = {shard.plan: shard.param for shard in shards}
         # FSDP2 makes each gathered parameter at its unit's first gather, and keeps it.
         self._gathered: dict[TensorPlan, Tensor] = {}
@@ -74,9 +76,9 @@ class Fsdp2(ShardedBackend):
             )
 
     def check_storage(self) -> None:
-        assigned = [shard for shard, before in self._storages.items() if _storage_id(shard.param) != before]
+        assigned = [shard for shard, before in self._storages.items() if storage_id(shard.param) != before]
         if assigned:
-            self._storages.update({shard: _storage_id(shard.param) for shard in assigned})
+            self._storages.update({shard: storage_id(shard.param) for shard in assigned})
             raise PolicyError(
                 f"`.data` was assigned on {some(shard.name for shard in assigned)}, which has no effect on "
                 "fsdp2. Change it in place: `param.data.copy_(values)`."
@@ -305,11 +307,6 @@ class _ParamBeforeFirstGather(_Param):
 
 def _place_in(mesh: Any) -> str:
     return f"shard {mesh.get_coordinate()[-1]} of {mesh.shape[-1]}"
-
-
-def _storage_id(param: Tensor) -> int:
-    """Changes when `.data` is assigned, which leaves a DTensor's local tensor as it was."""
-    return torch._C._storage_id(param)  # type: ignore[attr-defined]
 
 
 def _local(tensor: Tensor) -> Tensor:

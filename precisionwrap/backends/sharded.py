@@ -70,7 +70,8 @@ class ShardedBackend(Backend):
     def finish(self, shards: list[Shard]) -> None:
         super().finish(shards)
         *inner, self._root_unit = self.wrappers
-        self._lockstep = lockstep.Lockstep(self.ranks.all, [unit.name for unit in inner], self.config.name)
+        names = [unit.name for unit in (*inner, *self.other_gathers)]
+        self._lockstep = lockstep.Lockstep(self.ranks.all, names, self.config.name)
         shard_of = {shard.plan: shard for shard in shards}
         self._shards_in = {unit: [shard_of[tensor] for tensor in unit.sharded] for unit in self.wrappers}
         self._unit_of = {tensor: unit for unit in self.wrappers for tensor in unit.params}
@@ -106,6 +107,10 @@ class ShardedBackend(Backend):
 
     def can_use(self, shard: Shard) -> bool:
         return shard.plan.whole is not None or shard.plan.get() is not shard.param
+
+    def before_other_gather(self, unit: Unit) -> None:
+        if unit not in self.wrappers:
+            self._before_gather(unit)
 
     def take_call_hash(self) -> int:
         return self._lockstep.take_hash() + super().take_call_hash()

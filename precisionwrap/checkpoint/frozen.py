@@ -1,4 +1,4 @@
-"""Recognising the frozen weights that a checkpoint leaves out. Adapters mean nothing on other ones."""
+"""Recognising the frozen weights that a checkpoint leaves out, or holds packed. Adapters mean nothing on other ones."""
 
 from typing import Any
 
@@ -7,6 +7,9 @@ from torch import Tensor
 
 from precisionwrap.errors import CheckpointError, some
 from precisionwrap.numerics.noise import chunks
+from precisionwrap.packed.formats import RUN
+from precisionwrap.packed.store import Runs, Store
+from precisionwrap.plan.plan import TensorPlan
 from precisionwrap.policy.fields import dtype_name
 from precisionwrap.ranks.group import Group
 from precisionwrap.runtime.runtime import Runtime
@@ -26,13 +29,20 @@ def fingerprints(runtime: Runtime, names: set[str], world: Group) -> dict[str, d
     sums = torch.zeros(len(shards), dtype=torch.int64, device=world.device)
     samples = torch.zeros(len(shards), SAMPLE_SIZE, device=world.device)
     for index, shard in enumerate(shards):
-        if shard.owner:
+        if shard.plan.packed:
+            if runtime.ranks.replicas.rank == 0:
+                _add_packed_part(runtime.packed.store_of(shard.plan), shard.plan, sums[index], samples[index])
+        elif shard.owner:
             _add_part(shard, sums[index], samples[index])
     if world.size > 1:
         for part in (sums, samples):
             torch.distributed.all_reduce(part, group=world.group)
     return {
-        shard.name: {"dtype": dtype_name(shard.plan.storage), "sum": total, "sample": sample}
+        shard.name: {
+            "dtype": shard.plan.packed or dtype_name(shard.plan.storage),
+            "sum": total,
+            "sample": sample,
+        }
         for shard, total, sample in zip(shards, sums.tolist(), samples.cpu(), strict=True)
     }
 
@@ -45,6 +55,18 @@ def _add_part(shard: Shard, total: Tensor, sample: Tensor) -> None:
     (places,) = ((positions >= shard.start) & (positions < shard.stop)).nonzero(as_tuple=True)
     if local.is_floating_point() and local.itemsize > 1:
         sample[places.to(local.device)] = local[(positions[places] - shard.start).to(local.device)].float()
+
+
+def _add_packed_part(store: Store, plan: TensorPlan, total: Tensor, sample: Tensor) -> None:
+    """Scales count in fp32, so the same values give the same sum from a file of any dtype."""
+    for part in store.own_chunks(plan):
+        for bits in (part.codes, part.scales.float()):
+            total += bits.view(torch.int32).sum(dtype=torch.int64)
+    own, positions = store.own(plan), sample_positions(plan.numel).to(sample.device)
+    (places,) = ((positions >= own.start) & (positions < own.stop)).nonzero(as_tuple=True)
+    rows, columns = positions[places] // RUN - own.first, positions[places] % RUN
+    runs = store.dequantised(Runs(0, own.codes[rows], own.scales[rows])).view(-1, RUN)
+    sample[places] = runs.gather(1, columns[:, None]).view(-1).float()
 
 
 def require_same(runtime: Runtime, saved: dict[str, dict[str, Any]], path: object) -> None:

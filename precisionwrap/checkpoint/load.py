@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from precisionwrap.averages.ema import Ema, hand_over
-from precisionwrap.checkpoint import average, folder, frozen, module_state, weights
+from precisionwrap.checkpoint import average, folder, frozen, module_state, packed, weights
 from precisionwrap.checkpoint.folder import STATE_FILE, Manifest
 from precisionwrap.checkpoint.optimizer_state import OptimizerState
 from precisionwrap.checkpoint.tensors import Reader
@@ -72,6 +72,7 @@ class Checkpoint:
             runtime.refuse_while_applied("load_checkpoint()")
             self._reader, self._state = Reader(data), read_state(data)
             weights.check(runtime, self._manifest, path)
+            packed.require_same_format(runtime, self._manifest, path)
             self._moments = None if optimizer is None else OptimizerState(optimizer, runtime)
             if self._moments and self._state["optimizer"] is None:
                 raise CheckpointError(f"{path} holds no optimizer state. Load it without the optimizer.")

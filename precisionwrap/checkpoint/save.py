@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from precisionwrap.averages.ema import Ema
 from precisionwrap.backends.base import is_distributed
-from precisionwrap.checkpoint import average, folder, frozen, module_state, tensors
+from precisionwrap.checkpoint import average, folder, frozen, module_state, packed, tensors
 from precisionwrap.checkpoint.checksums import Fingerprints, summing
 from precisionwrap.checkpoint.optimizer_state import OptimizerState
 from precisionwrap.checkpoint.tensors import FlatRange
@@ -80,6 +80,7 @@ def save(
         averages, of_modules = [ema.saved() for ema in emas], module_state.collect(runtime.model)
     layout, export_entry = _layout_or_why_not(runtime, world)
     left_out = _left_out(runtime, layout, trainable_only)
+    never_loaded = left_out | {plan.name for plan in runtime.plan.params if plan.packed}
     mine = set(runtime.shards()) if alone else shards_to_write(runtime)
     with world.together():
         _refuse_shards(extra, runtime)
@@ -97,7 +98,7 @@ def save(
             name: torch.tensor(np.frombuffer(content, np.uint8)) for name, content in (files or {}).items()
         },
         "dithered": {name: dtype and dtype_name(dtype) for name, dtype in dithered_dtypes(runtime).items()},
-        "frozen": frozen.fingerprints(runtime, left_out, world),
+        "frozen": frozen.fingerprints(runtime, never_loaded, world),
         "computed": layout.computed if layout else {},
         "reloads": runtime.reloads,
         "updates": runtime.updates,
@@ -166,11 +167,15 @@ def _with_python_numbers(value: Any) -> Any:
 def _model_pieces(
     runtime: Runtime, left_out: set[str], mine: set[Shard]
 ) -> tuple[dict[str, FlatRange], dict[str, Any]]:
-    pieces, index = {}, {}
+    pieces: dict[str, FlatRange] = {}
+    index = {}
     for shard in runtime.shards():
         saved = shard.name not in left_out
         index[shard.name] = {"shape": list(shard.shape), "saved": saved}
-        if saved and shard in mine:
+        if shard.plan.packed:
+            index[shard.name] |= packed.entry(shard.plan)
+            pieces |= packed.pieces(runtime, shard.plan) if saved else {}
+        elif saved and shard in mine:
             pieces[f"model.{shard.name}"] = FlatRange(shard.local, shard.shape, shard.start)
             if shard.hidden is not None:
                 pieces[f"hidden.{shard.name}"] = FlatRange(shard.hidden, shard.shape, shard.start)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from precisionwrap.checkpoint import folder
 from precisionwrap.checkpoint.load import read_state
+from precisionwrap.checkpoint.packed import SavedWeight
 from precisionwrap.checkpoint.tensors import Reader
 from precisionwrap.errors import CheckpointError
 from precisionwrap.exporting.layout import Layout, Library
@@ -74,6 +75,7 @@ class CheckpointSource:
         """`index` is the manifest's `tensors`."""
         self._reader, self._index, self.dithered, self.draw = reader, index, dithered, draw
         self._held: dict[str, Tensor] = {}
+        self._packed: SavedWeight | None = None
 
     def specs(self, names: list[str]) -> dict[str, Spec]:
         refuse_absent(
@@ -83,10 +85,17 @@ class CheckpointSource:
         for name in names:
             has_elements = f"model.{name}" in self._reader
             dtype = self._reader.dtype(f"model.{name}") if has_elements else torch.float32
+            if "packed" in self._index[name]:
+                dtype = fields.dtype(name, self._index[name]["dtype"])
             specs[name] = Spec(torch.Size(self._index[name]["shape"]), dtype)
         return specs
 
     def read(self, name: str, start: int, stop: int) -> Values:
+        if "packed" in self._index[name]:
+            if self._packed is None or self._packed.name != name:
+                self._packed = SavedWeight(self._reader, name, self._index[name])
+            dequantised = self._packed.read(start, stop)
+            return Values(dequantised, dequantised)
         keys = f"model.{name}", f"hidden.{name}"
         if keys[0] not in self._held:
             # torch loads a rank's whole part of a tensor for any range of it, so hold one tensor at a time.

@@ -14,6 +14,7 @@ from precisionwrap.describe.state_size import state_bytes
 from precisionwrap.internals.nested import tensors_in
 from precisionwrap.model_libraries import torchao
 from precisionwrap.optim.granularity import Granularity, granularity_of
+from precisionwrap.packed.choice import packed_bytes
 from precisionwrap.plan.plan import Plan, TensorPlan, Unit
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.reduce import ordered
@@ -45,7 +46,9 @@ class Footprint:
     def state(self, micro_batches: int) -> dict[str, Size]:
         """By what they are, the parts that take memory, with so many micro-batches a step."""
         accumulates = micro_batches > 1
-        policy, parts = self.policy, {"weights": self._size(_weight_bytes, self.plan.params)}
+        policy, parts = self.policy, {"packed weights": self._size(packed_bytes, self.packed)}
+        others = [tensor for tensor in self.plan.params if not tensor.packed]
+        parts["other weights" if self.packed else "weights"] = self._size(_weight_bytes, others)
         if not self.frees_gradients(accumulates):
             parts["gradients"] = self._size(_gradient_bytes, self._trainable)
         if accumulates or policy.reproducible:
@@ -80,8 +83,19 @@ class Footprint:
 
     def compute_copies(self) -> int:
         """Of the weights that no unit gathers, and that are computed in another dtype than they are stored in."""
-        whole = [tensor for tensor in self.plan.params if not self._is_sharded(tensor)]
+        whole = [tensor for tensor in self.plan.params if not self._is_sharded(tensor) and not tensor.packed]
         return sum(t.numel * t.compute.itemsize for t in whole if t.compute != t.storage)
+
+    def widened_at_once(self) -> int:
+        """The root unit's packed weights and one other unit's, beside the runs that are gathered for it or the next."""
+        *inner, root = (sum(t.numel * t.compute.itemsize for t in unit.packed) for unit in self.plan.units)
+        gathered = max(sum(map(packed_bytes, unit.packed)) for unit in self.plan.units)
+        return root + max(inner, default=0) + (gathered if self.shard_count > 1 else 0)
+
+    def autocast_copies(self) -> int:
+        """Autocast casts each widened weight, and autograd keeps that cast as it does an activation."""
+        dtype = self.policy.autocast
+        return sum(t.numel * dtype.itemsize for t in self.packed if t.compute != dtype) if dtype else 0
 
     def largest_unit(self) -> tuple[Unit, int]:
         return max(((unit, _gathered_bytes(unit)) for unit in self.plan.units), key=lambda pair: pair[1])
@@ -92,11 +106,15 @@ class Footprint:
         return root + sum(inner if self.config.shard == "zero2" else sorted(inner)[-UNITS_IN_FLIGHT:])
 
     @property
+    def packed(self) -> list[TensorPlan]:
+        return [tensor for tensor in self.plan.params if tensor.packed]
+
+    @property
     def _trainable(self) -> list[TensorPlan]:
         return [tensor for tensor in self.plan.params if tensor.trainable]
 
     def _is_sharded(self, tensor: TensorPlan) -> bool:
-        return self.backend.is_sharded and not tensor.whole
+        return self.backend.is_sharded and (not tensor.whole or tensor.packed is not None)
 
     def _size(self, bytes_of: Callable[[TensorPlan], int], tensors: Sequence[TensorPlan]) -> Size:
         sizes = {tensor: bytes_of(tensor) for tensor in tensors}

@@ -12,6 +12,8 @@ from precisionwrap.clipping.clip import why_auto_adds_no_clip
 from precisionwrap.describe.footprint import Footprint, Size, amount
 from precisionwrap.errors import some
 from precisionwrap.internals import modules
+from precisionwrap.packed.choice import choose_packed, scale_dtype
+from precisionwrap.packed.formats import RUN
 from precisionwrap.plan import float8
 from precisionwrap.plan.plan import TensorPlan, make_plan
 from precisionwrap.policy import DynamicScale, Policy
@@ -69,9 +71,10 @@ def preview(
     """
     policy, config = load_policy(policy), load_backend(backend, world_size)
     plan, kind = make_plan(model, policy, config), backend_class(config.name)
+    linears, notes = float8.choose_linears(model, policy) if policy.float8 else (set(), [])
+    choose_packed(plan, model, policy, linears)
     kind.adjust(plan)
-    if policy.float8:
-        plan.notes += float8.choose_linears(model, policy)[1]
+    plan.notes += notes
     sharers = (shard_count or world_size) if kind.is_sharded else 1
     layout = f"{config.name} ({config.shard})" if kind.is_sharded else config.name
     footprint = Footprint(plan, policy, config, kind, world_size, sharers, optimizers)
@@ -103,7 +106,7 @@ def _render(
         examples.append(some(dict.fromkeys(modules.starred(t.name) for t in tensors), limit=2))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
 
-    units = f", {sum(bool(unit.sharded) for unit in plan.units)} units" if sharded else ""
+    units = f", {sum(bool(unit.sharded or unit.packed) for unit in plan.units)} units" if sharded else ""
     lines = [
         f"{type(modules.unwrapped(model)).__name__} on {layout}, {ranks} {'rank' if ranks == 1 else 'ranks'}{units}",
         "",
@@ -132,9 +135,14 @@ def _columns(tensor: TensorPlan, is_dithered: bool, sharded: bool) -> tuple[str,
     kind = "buffers" if tensor.is_buffer else "trainable" if tensor.trainable else "frozen"
     kind = "may train" if tensor.starts_frozen else kind
     stored = f"{dtype_name(tensor.storage)} + 8 bits" if tensor.hidden_bits else dtype_name(tensor.storage)
+    if tensor.packed:
+        scales = f"packed, with a {dtype_name(scale_dtype(tensor))} scale for each {RUN}"
+        return kind, tensor.packed, dtype_name(tensor.compute), scales
     notes = [reason for reason in (tensor.kept, tensor.fp32_output) if reason]
     if tensor.quantised:
         notes.append("quantised")
+    if tensor.not_packed:
+        notes.append(f"not packed: {tensor.not_packed}")
     if is_dithered:
         notes.append("dithered")
     if sharded and tensor.whole and not tensor.is_buffer:
@@ -214,6 +222,10 @@ def _memory(footprint: Footprint, micro_batches: int | None) -> list[str]:
     *first, last = [f"{name} ({size.whole / count:.1f})" for name, size in parts.items()] or ["no weights"]
     listed = f"{', '.join(first)} and {last}" if first else last
     lines = [f"{listed}: {total(parts)}"]
+    if footprint.packed:
+        each = parts["packed weights"].whole / sum(tensor.numel for tensor in footprint.packed)
+        by_name = ", ".join(f"{name} {amount(size.per_rank)}" for name, size in parts.items())
+        lines.append(f"a packed weight takes {each:.2f} bytes; on each rank: {by_name}")
     if micro_batches is None:
         several, many = footprint.state(2), footprint.state(SHORT_SUM + 1)
         if several != parts:
@@ -233,6 +245,14 @@ def _within_a_step(footprint: Footprint, accumulates: bool) -> list[str]:
         lines.append(f"update_in_backward frees no gradient: {footprint.why_gradients_stay(accumulates)}")
     if copies := footprint.compute_copies():
         lines.append(f"copies of the weights for forward and backward: up to {amount(copies)} more")
+    if footprint.packed:
+        lines.append(
+            f"packed weights that are widened at once: up to {amount(footprint.widened_at_once())} more"
+        )
+    if copies := footprint.autocast_copies():
+        lines.append(
+            f"autocast's copies of packed weights, unless activations are checkpointed: {amount(copies)} more"
+        )
     if footprint.backend.is_sharded:
         unit, size = footprint.largest_unit()
         lines.append(

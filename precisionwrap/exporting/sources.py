@@ -68,6 +68,7 @@ class LiveSource:
         self._world, self._is_sharded = world, runtime.backend.is_sharded
         self._plans = {plan.name: plan for plan in runtime.plan.tensors}
         self._shards = {shard.name: shard for shard in runtime.shards()}
+        self._packed = runtime.packed
         self._average = runtime.applied_average or {}
         self.dithered, self.draw = dithered_dtypes(runtime), Draw(runtime.policy.seed, runtime.updates)
 
@@ -83,6 +84,9 @@ class LiveSource:
             buffer = plan.get().detach().reshape(-1)[start:stop].to(plan.storage, copy=True)
             self._world.broadcast(buffer)
             return Values(buffer, buffer)
+        if shard.plan.packed:
+            dequantised = self._packed.read(shard.plan, start, stop)
+            return Values(dequantised, dequantised)
         stored = self._gather(shard, shard.local, start, stop)
         if shard in self._average:
             return Values(stored, self._gather(shard, self._average[shard], start, stop).float())

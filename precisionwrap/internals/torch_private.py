@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # What torch.compile, checkpoint_wrapper and FSDP1 insert into a module's path.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -33,6 +33,7 @@ _STATE_DICT_HOOKS = (
 EXTRA_STATE = nn.modules.module._EXTRA_STATE_KEY_SUFFIX
 
 DispatchMode = TorchDispatchMode
+without_dispatch_modes = _disable_current_modes
 IncompatibleKeys = nn.modules.module._IncompatibleKeys
 # Like `torch.compiler.disable`, but it imports the compiler at the first call, not at the definition.
 never_compiled = torch._disable_dynamo
@@ -136,6 +137,32 @@ def version(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:  # an inference tensor has no count
         return 0
+
+
+def storage_id(tensor: Tensor) -> int | None:
+    """Equal for tensors that share their memory. A sparse tensor has none."""
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
+
+
+def saved_tensor_hooks() -> Any:
+    """The pack and unpack hooks that are in force, or `None`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def tensor_without_memory(cls: Any, form: Tensor, device: torch.device) -> Any:
+    """Of a subclass that defines `__torch_dispatch__`, with the shape, strides and dtype of `form`."""
+    return Tensor._make_wrapper_subclass(
+        cls, form.shape, form.stride(), form.storage_offset(), dtype=form.dtype, device=device
+    )
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an operator of `torch.ops` changes in place."""
+    written = []
+    for index, argument in enumerate(operator._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            written.append(args[index] if index < len(args) else kwargs.get(argument.name))
+    return written
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -36,6 +36,12 @@ def holds_adapters(model: nn.Module) -> bool:
     return is_its_model(model) or from_transformers or diffusers.holds_adapters(model)
 
 
+def adapter_parts(layer: nn.Module) -> list[nn.Module]:
+    """The modules that hold an adapted layer's adapters, active or not. Any other layer has none."""
+    names = (*getattr(type(layer), "adapter_layer_names", ()), *getattr(type(layer), "other_param_names", ()))
+    return [child for name, child in layer.named_children() if name in names and name != "original_module"]
+
+
 def saved_tensors(model: Any, state: dict[str, Tensor], trainable: set[str]) -> dict[str, dict[str, Tensor]]:
     """By file and key, what `save_pretrained` makes of a state dict, and any weight unfrozen by hand.
 

@@ -41,7 +41,9 @@ class TensorPlan:
     is_late: bool = False  # a buffer that the model made after it was wrapped
     trainable: bool = False  # at some time: a script may freeze and unfreeze it between steps
     starts_frozen: bool = False  # it is trainable only because `may_train` names it
-    quantised: bool = False
+    quantised: bool = False  # so no backend casts or shards it
+    packed: str | None = None  # its format, if `frozen_dtype` is what quantises it
+    not_packed: str | None = None  # why `frozen_dtype` leaves it out, though it is frozen
     opaque: bool = False  # a quantised tensor subclass, whose memory layout is its own
     kept: str | None = None  # why it stays in fp32
     fp32_output: str | None = None  # why a linear layer that holds it returns fp32
@@ -55,6 +57,11 @@ class TensorPlan:
     @cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def came_quantised(self) -> bool:
+        """Whether it is in another library's format, which no policy touches."""
+        return self.quantised and not self.packed
 
     @property
     def saved_names(self) -> list[str]:
@@ -95,6 +102,10 @@ class Unit:
     @property
     def sharded(self) -> list[TensorPlan]:
         return [tensor for tensor in self.params if tensor.whole is None]
+
+    @property
+    def packed(self) -> list[TensorPlan]:
+        return [tensor for tensor in self.tensors if tensor.packed]
 
 
 @dataclass

@@ -38,7 +38,7 @@ def find_units(
                 )
         return None
 
-    found = set(_repeated_blocks(model, config.unused_params))
+    found = set(repeated_blocks(model, config.unused_params))
     if not config.unused_params:  # some ranks might not call it
         found.update(m for m in kept.modules if modules.is_leaf(m) and modules.size(m) >= LARGE)
         if runs_only_own_code:
@@ -65,7 +65,7 @@ def _not_called_as_units(model: nn.Module, config: BackendConfig) -> set[nn.Modu
     return {inner for module in outermost for inner in module.modules()}
 
 
-def _repeated_blocks(module: nn.Module, unused_params: bool) -> Iterator[nn.Module]:
+def repeated_blocks(module: nn.Module, unused_params: bool = False) -> Iterator[nn.Module]:
     """The outermost members of module lists, and the repeated members of sequentials."""
     kinds = Counter(type(modules.unwrapped(child)) for child in module.children())
     for child in module.children():
@@ -76,7 +76,7 @@ def _repeated_blocks(module: nn.Module, unused_params: bool) -> Iterator[nn.Modu
         if listed and _is_block(block, unused_params):
             yield child
         else:
-            yield from _repeated_blocks(child, unused_params)
+            yield from repeated_blocks(child, unused_params)
 
 
 def _is_block(module: nn.Module, unused_params: bool) -> bool:

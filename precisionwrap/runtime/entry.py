@@ -16,10 +16,12 @@ from torch import nn
 
 from precisionwrap.errors import PolicyError, closest
 from precisionwrap.internals import modules, torch_private
+from precisionwrap.model_libraries import peft
+from precisionwrap.packed.stand_in import MERGE_WAY_OUT
 from precisionwrap.runtime.runtime import ATTRIBUTE, Runtime
 
 Handler = Callable[..., Any]  # takes the model, the function that it replaces, and the call's arguments
-_NEED_WHOLE_WEIGHTS = ("save_pretrained", "push_to_hub", "merge_and_unload", "merge_adapter")
+_SAVING, _MERGING = ("save_pretrained", "push_to_hub"), ("merge_and_unload", "merge_adapter")
 
 
 def check_methods(model: nn.Module, methods: str | Iterable[str]) -> tuple[str, ...]:
@@ -50,7 +52,9 @@ def install_entries(runtime: Runtime, methods: tuple[str, ...]) -> None:
     handlers |= {"generate": _generate, "zero_grad": _zero_grad}
     handlers |= {"state_dict": _state_dict, "load_state_dict": _load_state_dict}
     if runtime.backend.is_sharded:
-        handlers |= dict.fromkeys(_NEED_WHOLE_WEIGHTS, _refuse_on_shards)
+        handlers |= dict.fromkeys((*_SAVING, *_MERGING), _refuse_on_shards)
+    elif runtime.packed:
+        handlers |= dict.fromkeys(_SAVING, _save_packed) | dict.fromkeys(_MERGING, _refuse_merging)
     if not runtime.backend.keeps_shapes:
         handlers |= dict.fromkeys(("named_parameters", "named_buffers"), _without_wrapper_names)
     handlers |= {name: functools.partial(_call_method, name) for name in methods if name != "forward"}
@@ -120,6 +124,21 @@ def _refuse_on_shards(model: nn.Module, function: Callable[..., Any], /, *args: 
     raise PolicyError(
         "This rank holds only shards of the model. On every rank, call export(model, path), or under a Trainer "
         'trainer.save_model(path). To merge adapters, load that folder with peft. Or pass backend="ddp".'
+    )
+
+
+def _save_packed(model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    runtime = getattr(model, ATTRIBUTE)
+    saves_adapters = runtime is not None and peft.holds_adapters(modules.unwrapped(model))
+    with runtime.state_dicts.for_adapters_only() if saves_adapters else nullcontext():
+        return function(*args, **kwargs)
+
+
+def _refuse_merging(model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if getattr(model, ATTRIBUTE) is None:  # a copy, whose weights are plain
+        return function(*args, **kwargs)
+    raise PolicyError(
+        f"The weights that frozen_dtype has packed cannot take an adapter's update. {MERGE_WAY_OUT}"
     )
 
 

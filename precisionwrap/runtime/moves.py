@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals import torch_private
+from precisionwrap.packed.stand_in import PackedWeight
 from precisionwrap.plan.plan import channels_last_format
 from precisionwrap.runtime import registry
 from precisionwrap.runtime.runtime import Runtime
@@ -40,7 +41,7 @@ def move(module: nn.Module, function: Move, recurse: bool = True) -> nn.Module:
         )
     inside = set(module.modules()) if recurse else {module}
     shards = [s for s in runtime.shards() if any(m in inside for m, _ in s.plan.slots.values())]
-    stored = {shard.plan.storage for shard in shards if not shard.plan.quantised}
+    stored = {shard.plan.storage for shard in shards if not shard.plan.came_quantised}
     results = {
         dtype: function(torch.empty(0, dtype=dtype, device=runtime.device))
         for dtype in stored or [torch.int8]
@@ -54,7 +55,7 @@ def move(module: nn.Module, function: Move, recurse: bool = True) -> nn.Module:
                 "call export(model, path, dtype)."
             )
     for shard in shards:
-        if not shard.plan.quantised and results[shard.plan.storage].dtype != shard.plan.storage:
+        if not shard.plan.came_quantised and results[shard.plan.storage].dtype != shard.plan.storage:
             _widen(runtime, shard)
         if len(shard.shape) in (4, 5) and not runtime.backend.is_sharded:
             _follow_memory_format(runtime, shard, function)
@@ -75,10 +76,13 @@ def _follow_memory_format(runtime: Runtime, shard: Shard, function: Move) -> Non
 def _widen(runtime: Runtime, shard: Shard) -> None:
     """Store a weight in fp32, with its hidden bits. Forward sees what it saw before, but training is over."""
     runtime.refuse_while_applied("A cast")
-    values = full_precision(shard.local, shard.hidden).float().view(shard.shape)
-    grad, shard.param.grad = shard.param.grad, None
-    shard.param.data = values
-    shard.param.grad = None if grad is None else grad.float()
+    if isinstance(shard.param, PackedWeight):  # it stays packed, and only shows its values in fp32
+        shard.param.show_as(torch.float32)
+    else:
+        values = full_precision(shard.local, shard.hidden).float().view(shard.shape)
+        grad, shard.param.grad = shard.param.grad, None
+        shard.param.data = values
+        shard.param.grad = None if grad is None else grad.float()
     shard.plan.storage, shard.plan.hidden_bits, shard.hidden = torch.float32, False, None
     runtime.backend.caster.manage(shard)
     runtime.was_widened = True

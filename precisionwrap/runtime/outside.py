@@ -65,6 +65,7 @@ class OutsideUse:
                     self._refuse(shard, running)
         if torch_private.in_backward():
             self._backend.changes.check_recomputation(shards)
+            self._runtime.packed.before_recomputation(shard.plan for shard in shards)
             return
         if running or self._warned or not torch.is_grad_enabled():
             return

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,6 +17,7 @@ from precisionwrap.gradients.state import Gradients
 from precisionwrap.internals import torch_private
 from precisionwrap.internals.nested import Arguments, map_arguments, tensors_in
 from precisionwrap.numerics import noise
+from precisionwrap.packed.base import PackedBase
 from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import Policy
 from precisionwrap.runtime import wide_sums
@@ -38,8 +40,11 @@ class Runtime:
     The wrapped model and the user's own object both hold it, and optimizers, checkpoints and `Ema` work on it.
     """
 
-    def __init__(self, model: nn.Module, policy: Policy, plan: Plan, backend: Backend) -> None:
+    def __init__(
+        self, model: nn.Module, policy: Policy, plan: Plan, backend: Backend, packed: PackedBase
+    ) -> None:
         self.model, self.policy, self.plan, self.backend = model, policy, plan, backend
+        self.packed = packed
         self.ranks, self.device = backend.ranks, backend.device
         self.shard_of = {id(shard.param): shard for shard in backend.shards}
 
@@ -85,10 +90,14 @@ class Runtime:
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call the model, or one of its methods, under the policy."""
         args, kwargs = self._prepare(args, kwargs)
+
+        def call() -> Any:
+            return function(*args, **kwargs)
+
         self.running = True
         try:
             with self._autocast(), self._wide_sums:
-                output = self.backend.forward(lambda: function(*args, **kwargs))
+                output = self.backend.forward(partial(self.packed.forward, call) if self.packed else call)
         except RuntimeError as error:
             explain_mismatch(error, self.model, self.policy)
             self.outside.explain(error)

@@ -30,10 +30,11 @@ class StateDicts:
         self._runtime = runtime
         self._slots: dict[nn.Module, dict[str, Shard]] = {}
         for shard in runtime.backend.shards:
-            for module, attribute in () if shard.plan.quantised else shard.plan.slots.values():
+            for module, attribute in () if shard.plan.came_quantised else shard.plan.slots.values():
                 self._slots.setdefault(module, {})[attribute] = shard
         self._gathered: dict[Shard, Tensor] | None = None  # during the whole model's `state_dict()`
         self._rank_0_only = False
+        self._dequantises = True
         # During the whole model's load: the values for each weight or buffer, which wait until all are checked.
         self._waiting: dict[Shard | Tensor, Tensor] | None = None
 
@@ -71,12 +72,21 @@ class StateDicts:
         finally:
             self._rank_0_only = False
 
+    @contextmanager
+    def for_adapters_only(self) -> Iterator[None]:
+        """Inside, packed weights are left as stand-ins, which spares memory for the whole dequantised base."""
+        self._dequantises = False
+        try:
+            yield
+        finally:
+            self._dequantises = True
+
     def _make_whole(self, module: nn.Module, state: State, prefix: str) -> None:
         is_sharded = self._runtime.backend.is_sharded
         for attribute, shard in self._slots.get(module, {}).items():
             if prefix + attribute not in state:
                 continue
-            if is_sharded:
+            if is_sharded or (shard.plan.packed and self._dequantises):
                 state[prefix + attribute] = self._whole(shard)
             elif self._runtime.running:  # the module has handed out its cast copy
                 state[prefix + attribute] = shard.param.detach()
@@ -84,15 +94,19 @@ class StateDicts:
     def _whole(self, shard: Shard) -> Tensor:
         if self._gathered is not None and shard in self._gathered:  # a tied weight
             return self._gathered[shard]
-        if shard.plan.whole:
+        runtime, plan = self._runtime, shard.plan
+        if plan.whole and not plan.packed:
             whole = shard.local.view(shard.shape).to("cpu", copy=True)
-        elif self._gathered is None:
+        elif self._gathered is None and runtime.backend.is_sharded:
             raise PolicyError(
                 "This rank holds only shards of this part of the model. Call state_dict() of the whole model on "
                 "every rank, or save the whole model and load it again."
             )
         else:
-            whole = shard.gather(shard.local, self._runtime.backend.ranks.all)
+            if plan.packed:
+                whole = runtime.packed.read(plan).view(shard.shape)
+            else:
+                whole = shard.gather(shard.local, runtime.backend.ranks.all)
             stand_in = torch.full((), torch.nan, dtype=whole.dtype, device="cpu").expand(shard.shape)
             whole = stand_in if self._rank_0_only else whole.cpu()
         if self._gathered is not None:
@@ -129,8 +143,7 @@ class StateDicts:
                     f"The state dict lacks [{some(result.missing_keys)}] and has the unknown "
                     f"[{some(result.unexpected_keys)}]. Pass strict=False to load the rest."
                 )
-        for target, tensor in waiting.items():
-            self._write(target, tensor)
+        self._write_all(waiting)
         return result
 
     def _without_ties(self, result: Any, found: Mapping[Any, Tensor]) -> Any:
@@ -164,9 +177,17 @@ class StateDicts:
                 f"size mismatch: {name} has shape {list(target.shape)}, but {list(tensor.shape)} was given."
             )
         if self._waiting is None:
-            self._write(target, tensor)
+            self._write_all({target: tensor})
         else:
             self._waiting[target] = tensor
+
+    def _write_all(self, given: Mapping[Shard | Tensor, Tensor]) -> None:
+        """Packed weights are only compared, and before anything is written."""
+        packed = {target: target.plan for target in given if isinstance(target, Shard) and target.plan.packed}
+        self._runtime.packed.require_same({plan: given[shard] for shard, plan in packed.items()})
+        for target, tensor in given.items():
+            if not isinstance(target, Shard) or target not in packed:
+                self._write(target, tensor)
 
     @torch.no_grad()
     def _write(self, target: Shard | Tensor, tensor: Tensor) -> None:

@@ -49,10 +49,12 @@ def full_grads(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Tenso
 
 def _whole_tensors(runtime: Runtime) -> Iterator[tuple[TensorPlan, Tensor]]:
     for shard in runtime.shards():
-        yield (
-            shard.plan,
-            shard.param.detach() if shard.plan.opaque else shard.gather(shard.local, runtime.ranks.all),
-        )
+        if shard.plan.packed:
+            yield shard.plan, runtime.packed.read(shard.plan).view(shard.shape)
+        elif shard.plan.opaque:
+            yield shard.plan, shard.param.detach()
+        else:
+            yield shard.plan, shard.gather(shard.local, runtime.ranks.all)
     for plan in runtime.plan.buffers:
         if plan.saved_names:
             buffer = plan.get().detach().clone(memory_format=torch.contiguous_format)

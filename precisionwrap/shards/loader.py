@@ -14,7 +14,7 @@ from precisionwrap.policy import Policy
 from precisionwrap.ranks.group import Group
 from precisionwrap.shards.files import Stored
 from precisionwrap.shards.shard import Shard
-from precisionwrap.shards.values import Draw, dither_together, store
+from precisionwrap.shards.values import Draw, Read, dither_together, store
 
 Weights = str | os.PathLike[str] | Callable[[nn.Module], object] | None
 
@@ -26,7 +26,7 @@ class Loader:
         self, plan: Plan, policy: Policy, world: Group, stored: dict[str, Stored], weights: Weights
     ) -> None:
         self._draw, self._world, self._stored = Draw(policy.seed, noise.load_step(0, 0)), world, stored
-        self._wide: dict[TensorPlan, Tensor] = {}  # this unit's values that bf16 storage would cut short
+        self._wide: dict[TensorPlan, Tensor] = {}  # this unit's values that are yet to be narrowed or packed
         self._fill = weights if callable(weights) else None
         empty = set(world.gather([t.name for t in plan.tensors if t.get().is_meta])[0])
         self._unset = empty - stored.keys()
@@ -49,13 +49,26 @@ class Loader:
             if plan.opaque:
                 plan.put(tensor.to(self._world.device))
                 continue
+            if plan.packed:  # see `source_of`
+                if stored is None:
+                    self._wide[plan] = self._from_rank_0(plan, tensor)
+                continue
             if stored is None:
                 value = self._from_rank_0(plan, tensor)
+                if plan.narrows_stochastically and value.dtype != plan.storage:
+                    self._wide[plan] = value
+                value = value.to(plan.storage)
             else:
                 value = torch.empty(plan.shape, dtype=plan.storage, device=self._world.device)
                 if (plan.is_buffer or plan.quantised) and plan.numel:  # others are read once they are shards
                     value.view(-1).copy_(stored.read(0, plan.numel))
             _assign(plan, value)
+
+    def source_of(self, plan: TensorPlan) -> Read:
+        """Ranges of a weight of the unit at hand, as they arrive. It may be asked for once."""
+        if plan.name in self._stored:
+            return self._stored[plan.name].read
+        return partial(_range_of, self._wide.pop(plan))
 
     @torch.no_grad()
     def fill(self, shards: list[Shard]) -> None:
@@ -63,10 +76,8 @@ class Loader:
         with self._world.together():
             for shard in shards:
                 plan = shard.plan
-                if plan.name in self._stored and not plan.quantised:
-                    store(shard, self._stored[plan.name].read, self._draw)
-                elif plan in self._wide:
-                    store(shard, partial(_range_of, self._wide.pop(plan)), self._draw)
+                if not plan.quantised and (plan.name in self._stored or plan in self._wide):
+                    store(shard, self.source_of(plan), self._draw)
         dither_together(shards, self._draw, self._world)
 
     def _from_rank_0(self, plan: TensorPlan, tensor: Tensor) -> Tensor:
@@ -77,9 +88,7 @@ class Loader:
             else tensor.detach().to(device).contiguous()
         )
         self._world.broadcast(value)
-        if plan.narrows_stochastically and value.dtype != plan.storage:
-            self._wide[plan] = value
-        return value.to(plan.storage)
+        return value
 
     def _run_fill(self, unit: Unit, fill: Callable[[nn.Module], object]) -> None:
         unset = [plan for plan in unit.tensors if plan.name in self._unset]

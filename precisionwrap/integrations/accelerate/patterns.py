@@ -7,7 +7,9 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from precisionwrap.internals import modules
+from precisionwrap.packed.choice import has_weights_to_pack
 from precisionwrap.policy import BackendConfig, Policy
+from precisionwrap.runtime.runtime import is_wrapped, runtime_of
 
 _PEFT_PREFIX = "base_model.model."
 
@@ -15,8 +17,21 @@ _PEFT_PREFIX = "base_model.model."
 def settings_for(
     model: nn.Module, models: Collection[nn.Module], policy: Policy, backend: BackendConfig
 ) -> tuple[Policy, BackendConfig]:
-    """Without the patterns that are for others of `models`. One that is for none stays, and is refused as ever."""
+    """Without the settings that are for others of `models`. One that is for none stays, and is refused as ever."""
 
+    def packs(each: nn.Module) -> bool:
+        if is_wrapped(each):
+            return bool(runtime_of(each).packed)
+        return has_weights_to_pack(each, _with_own_patterns(each, models, policy, backend)[0])
+
+    if policy.frozen_dtype and not packs(model) and any(map(packs, models)):
+        policy = dataclasses.replace(policy, frozen_dtype=None)
+    return _with_own_patterns(model, models, policy, backend)
+
+
+def _with_own_patterns(
+    model: nn.Module, models: Collection[nn.Module], policy: Policy, backend: BackendConfig
+) -> tuple[Policy, BackendConfig]:
     def own(patterns: tuple[str, ...], names_in: Callable[[nn.Module], set[str]]) -> tuple[str, ...]:
         kept = []
         for pattern in patterns:

@@ -20,6 +20,7 @@ from precisionwrap.errors import PolicyError, some
 from precisionwrap.integrations.lightning import finetuning
 from precisionwrap.integrations.session import Session
 from precisionwrap.internals import modules, torch_private
+from precisionwrap.packed.choice import has_weights_to_pack
 from precisionwrap.plan.outputs import ITSELF, find_outputs
 from precisionwrap.plan.plan import make_plan
 from precisionwrap.policy import BackendConfig, Policy
@@ -37,9 +38,14 @@ def wrap_parts(session: Session, module: Any, optimizers: list[Optimizer]) -> No
     parts = {name: part for name, part in _submodules(module) if modules.size(part)}
     _require_one_part_for_each_weight(module, parts)
     outputs = find_outputs(module, policy)
-    for name, part in parts.items():
-        settings = _settings_for(name, part, policy, backend, outputs)
-        session.wrap_model(part, f"{name}.", optimizers=optimizers, settings=settings)
+    settings = {name: _settings_for(name, part, policy, backend, outputs) for name, part in parts.items()}
+    packing = [
+        name for name in parts if policy.frozen_dtype and has_weights_to_pack(parts[name], settings[name][0])
+    ]
+    for name, (own_policy, own_backend) in settings.items():
+        if packing and name not in packing:  # If no part has anything to pack, that is refused as ever.
+            own_policy = dataclasses.replace(own_policy, frozen_dtype=None)
+        session.wrap_model(parts[name], f"{name}.", optimizers=optimizers, settings=(own_policy, own_backend))
 
 
 def _submodules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
