@@ -225,6 +225,17 @@ def test_rows_of_several_forms_share_one_table(read):
     assert read("a.jsonl", lines(empty | row for row in rows)) == [*[CONVERSATIONS[1]] * 2, "Raw", []]
 
 
+def test_a_prompt_and_a_completion_of_turns_are_read_from_a_tables_cells(read):
+    def saved(spell, first_reply=1):
+        return table(rows=[(spell(turns[:1]), spell(turns[first_reply:])) for turns in CONVERSATIONS])
+
+    assert read("a.csv", saved(json.dumps)) == CONVERSATIONS
+    with pytest.raises(RecipeError, match="a.csv:2: .* must be written as JSON"):
+        read("a.csv", saved(repr))  # as pandas does
+    # A task may be to write a conversation, which does not start with a reply.
+    assert read("a.csv", saved(json.dumps, 0))[0][1]["content"] == json.dumps(CONVERSATIONS[0])
+
+
 def test_the_chosen_replies_of_preference_data_can_be_named(read):
     rows = [{"prompt": q, "chosen": a, "rejected": "No."} for q, a in PAIRS]
     assert read("a.jsonl", lines(rows), completion="chosen") == CONVERSATIONS

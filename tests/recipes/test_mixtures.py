@@ -20,7 +20,7 @@ def shards():
     Path("parts/more").mkdir(parents=True)
     for name, pairs in (("1.jsonl", PAIRS[:7]), ("2.jsonl", PAIRS[7:30]), ("more/3.jsonl", PAIRS[30:])):
         write_pairs(Path("parts", name), pairs)
-    for name in ("README.md", ".hidden.jsonl", "_SUCCESS"):
+    for name in ("README.md", "README_zh.md", "LICENSE-MIT", ".hidden.jsonl", "_SUCCESS"):
         Path("parts", name).write_text("No data")
 
 
@@ -30,6 +30,12 @@ def test_several_files_are_read_as_one(data, path):
     (tokenizer, several), (_, one) = prepared(f"dataset.path={path}"), prepared(f"dataset.path={data}")
     assert several.identity == one.identity
     assert decoded(tokenizer, several.rows(0, 100)) == decoded(tokenizer, one.rows(0, 100))
+
+
+@pytest.mark.usefixtures("shards")
+def test_data_about_licences_is_data():
+    write_pairs(Path("parts/license.jsonl"), PAIRS[:2])
+    assert len(read_examples("parts")) == len(PAIRS) + 2
 
 
 @pytest.mark.usefixtures("shards")

@@ -163,6 +163,13 @@ def test_a_mark_that_cannot_be_followed_is_refused_until_marks_go_unread(turns, 
     assert learnt({"messages": turns}, allow=["unread_marks"]) == learnt(CHAT)
 
 
+def test_a_reply_inside_a_prompt_is_context_unless_it_is_marked():
+    record = {"prompt": TWO[:3], "completion": TWO[3:]}
+    assert learnt(record) == BOTH_LEARNT.replace("«b<eot>»", "b<eot>")
+    assert learnt(record, allow=["unread_marks"]) == BOTH_LEARNT
+    assert learnt(record | {"prompt": [TWO[0], TWO[1] | {"train": True}, TWO[2]]}) == BOTH_LEARNT
+
+
 def test_ms_swifts_consecutive_turns_are_one_reply():
     call = {"role": "tool_call", "content": json.dumps(FUNCTION)}
     (example,) = read({"messages": [user("a"), reply("b", loss=True), reply("c"), call, call]})

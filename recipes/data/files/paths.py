@@ -10,7 +10,10 @@ from precisionwrap.tools import closest
 from recipes.errors import RecipeError, Unavailable
 
 # What tools and hubs leave beside data.
-_NOT_DATA = re.compile(r"_SUCCESS|(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|~\$.*", re.IGNORECASE)
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e)(([-_.].*)?\.(md|rst)|\.txt|-\w+)?|_SUCCESS|dataset_infos?\.json|~\$.*",
+    re.IGNORECASE,
+)
 _TRAINING_SPLIT = re.compile(r"(^|[\W_])train(ing)?[\W_\d]", re.IGNORECASE)
 _OTHER_SPLIT = re.compile(r"(^|[\W_])(test|val|valid|validation|dev|eval)[\W_\d]", re.IGNORECASE)
 

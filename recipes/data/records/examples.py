@@ -1,6 +1,7 @@
 """Every form of record, as one of two things: a conversation, or raw text."""
 
 import json
+import re
 import string
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,8 @@ _PREFERENCES = (
     {"chosenmessages", "rejectedmessages"},
     {"preferredoutput", "nonpreferredoutput"},
 )
+_SPELT_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+_SPELT_ROLE = re.compile(r"""["']role["']\s*:\s*["'](\w+)""")
 
 
 @dataclass(frozen=True)
@@ -75,11 +78,17 @@ class _Cells:
         return "\n\n".join(text for text in texts if text.strip()) if len(texts) > 1 else "".join(texts)
 
     def turns(self, part: str) -> list[Message]:
-        return read_turns(self.value(part), self.name(part), "unread_marks" not in self.config.allow)
+        read_marks = "unread_marks" not in self.config.allow
+        return read_turns(self.value(part), self.name(part), read_marks, is_prompt=part == "prompt")
 
     def holds_turns(self, part: str) -> bool:
         value = self.value(part)
         is_alone = len(self.parts.get(part, ())) == 1
+        if is_alone and isinstance(value, str):
+            # A table spells lists out. But a task may be about a conversation, so both halves must look the part.
+            return _first_role(self.value("completion")) == "assistant" and bool(
+                _first_role(self.value("prompt"))
+            )
         return is_alone and isinstance(value, list) and not any(_lacks_role(item) for item in value)
 
 
@@ -197,6 +206,13 @@ def _column_text(value: object, name: str, is_joined: bool) -> str:
     if is_choices and len(items) <= len(string.ascii_uppercase):
         items = [f"{letter}. {item}" for letter, item in zip(string.ascii_uppercase, items, strict=False)]
     return "\n".join(items)
+
+
+def _first_role(cell: object) -> str | None:
+    """In text that spells a list of turns, as JSON or Python does."""
+    if isinstance(cell, str) and _SPELT_TURNS.match(cell) and (found := _SPELT_ROLE.search(cell)):
+        return found[1]
+    return None
 
 
 def _lacks_role(item: object) -> bool:

@@ -16,10 +16,13 @@ _MEANINGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "
 _UNREAD = "or give dataset.allow=[unread_marks], which reads no mark but a turn's weight of 0"
 
 
-def is_marked_to_learn(turn: Mapping[str, Any], is_reply: bool) -> bool:
-    """What the marks on a turn and on its parts say, as the data has it. A reply without any is learnt."""
+def is_marked_to_learn(turn: Mapping[str, Any], is_reply: bool, is_prompt: bool = False) -> bool:
+    """What the marks on a turn and on its parts say, as the data has it.
+
+    A reply without any is learnt, unless it is part of a prompt.
+    """
     own = _verdicts(turn)
-    inherited = own or {is_reply}
+    inherited = own or {is_reply and not is_prompt}
     verdicts = set(own)
     for key, value in turn.items():
         if is_blank(value):

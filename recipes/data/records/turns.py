@@ -50,13 +50,13 @@ def reasoning_of(turn: Message) -> str:
     return next((turn[key] for key in REASONING_KEYS if isinstance(turn.get(key), str) and turn[key]), "")
 
 
-def read_turns(value: object, name: str, read_marks: bool = True) -> list[Message]:
+def read_turns(value: object, name: str, read_marks: bool = True, is_prompt: bool = False) -> list[Message]:
     """Each turn with a standard role and with text as its content. `name` is the column's, for messages."""
     turns: list[Message] = []
     for item in _unpaired(as_list(value, name)):
         turn = _turn(item, name)
         is_reply = turn["role"] == "assistant"
-        if read_marks and not is_marked_to_learn(item, is_reply) and is_target(turn):
+        if read_marks and not is_marked_to_learn(item, is_reply, is_prompt) and is_target(turn):
             turn["weight"] = 0
         if (
             is_reply
