@@ -8,7 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from recipes.data.config import Columns, DatasetConfig, listed
-from recipes.data.files.arrow import ROWS_AT_A_TIME, arrow_records, import_extra
+from recipes.data.files.arrow import (
+    ROWS_AT_A_TIME,
+    arrow_records,
+    import_extra,
+    is_saved_dataset,
+    load_saved_dataset,
+)
 from recipes.data.files.demo import docstrings
 from recipes.data.files.formats import Records, read_records
 from recipes.data.files.paths import find_files
@@ -55,9 +61,13 @@ class HubDataset(Source):
         self.name, self._config = name, config
         datasets = import_extra("datasets", name)
         try:
-            self._dataset = datasets.load_dataset(name, config.subset, split=config.split).with_format(
-                "arrow"
-            )
+            if is_saved_dataset(name):
+                dataset = load_saved_dataset(name, config.split)
+            else:
+                dataset = datasets.load_dataset(name, config.subset, split=config.split)
+            self._dataset = dataset.with_format("arrow")
+        except RecipeError:
+            raise
         except Exception as error:
             raise Unavailable(
                 f"{name}: the dataset cannot be loaded: {brief(error)} "

@@ -131,6 +131,30 @@ def test_parquet_and_hub_datasets(tmp_path):
             assert [example.messages for example in examples] == CONVERSATIONS
 
 
+def test_a_folder_from_save_to_disk_gives_its_rows_once():
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_list(RECORDS)
+    rows.save_to_disk("one")
+    datasets.DatasetDict(train=rows, test=rows.select([0])).save_to_disk("splits")
+    datasets.load_from_disk("splits").map(dict)  # which leaves its results in that folder
+    for name in ("one", "splits"):
+        assert [example.messages for example in read_examples(name=name)] == CONVERSATIONS
+        with pytest.raises(RecipeError, match=f"Give dataset.name={name}"):
+            read_examples(name)
+        with pytest.raises(RecipeError, match="dataset.split is 'dev'"):
+            read_examples(name=name, split="dev")
+    assert len(read_examples(name="splits", split="test")) == 1
+
+
+def test_a_row_of_one_column_is_not_taken_for_a_wider_header(read):
+    rows = ["First", "Question, answer", "Third, last"]
+    assert read("a.tsv", "\n".join(["text", *rows])) == rows
+
+
+def test_a_markdown_table_has_no_rule_or_padding_to_learn(read):
+    assert read("a.md", "| question | answer |\n|:---|---:|\n| 2 + 2    | 4      |\n") == CONVERSATIONS[1:2]
+
+
 def test_other_column_names(read):
     content = table(header=("Frage", "die Antwort"))
     assert read("a.csv", content, prompt="frage", completion="Die Antwort") == CONVERSATIONS

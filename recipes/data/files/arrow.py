@@ -3,10 +3,11 @@
 import importlib
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from recipes.errors import explained
+from recipes.errors import RecipeError, explained
 
 ROWS_AT_A_TIME = 1024
 
@@ -15,6 +16,23 @@ def import_extra(module: str, source: str) -> ModuleType:
     way_out = 'Install the extra, with pip install ".[datasets]" in the checkout.'
     with explained(f"{source}: reading it needs the datasets package", way_out, ImportError):
         return importlib.import_module(module)
+
+
+def is_saved_dataset(folder: str) -> bool:
+    """Whether `save_to_disk` of the datasets package wrote it."""
+    has_one_split = Path(folder, "state.json").is_file() and Path(folder, "dataset_info.json").is_file()
+    return has_one_split or Path(folder, "dataset_dict.json").is_file()
+
+
+def load_saved_dataset(folder: str, split: str) -> Any:
+    """`load_dataset` would add the rows that `map` and `filter` have cached in the folder."""
+    saved = import_extra("datasets", folder).load_from_disk(folder)
+    splits = saved if isinstance(saved, dict) else {"train": saved}
+    if split not in splits:
+        raise RecipeError(
+            f"{folder}: dataset.split is {split!r}, but it has only {', '.join(splits)}. Name one."
+        )
+    return splits[split]
 
 
 def read_parquet(path: str) -> Iterator[dict[str, Any]]:

@@ -7,6 +7,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from precisionwrap.tools import closest
+from recipes.data.config import override
+from recipes.data.files.arrow import is_saved_dataset
 from recipes.errors import RecipeError, Unavailable
 
 # What tools and hubs leave beside data.
@@ -23,6 +25,11 @@ def find_files(entry: str, held_out: Collection[str] = ()) -> list[str]:
     path = Path(entry)
     if path.is_file():
         return [entry]
+    if is_saved_dataset(entry):
+        raise RecipeError(
+            f"{entry}: save_to_disk wrote this folder. Give {override('dataset.name', entry)} in place of "
+            "dataset.path, or save it with to_parquet."
+        )
     if path.is_dir():
         pattern = os.path.join(glob.escape(entry), "**")
     elif path.exists():

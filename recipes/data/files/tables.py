@@ -16,6 +16,8 @@ from recipes.errors import RecipeError
 DELIMITERS = ",\t;|"
 MAX_TITLE_LINES = 30
 
+_MARKDOWN_RULE = re.compile(":?-+:?")
+
 
 @dataclass(frozen=True)
 class Header:
@@ -24,6 +26,11 @@ class Header:
     delimiter: str
     spaced: bool  # a space follows each delimiter, and is no part of the cell
     quoted: bool = True
+
+    @property
+    def is_markdown(self) -> bool:
+        """Its rows then start and end with a bar, and are padded to line up."""
+        return self.delimiter == "|" and not self.names[0] and not self.names[-1]
 
 
 def find_header(file: TextFile, columns: Columns) -> Header:
@@ -44,6 +51,8 @@ def find_header(file: TextFile, columns: Columns) -> Header:
             refusals.append((error.known, RecipeError(f"{path}:{header.line}: {error}")))
     if not found:
         raise max(refusals, key=lambda refusal: refusal[0])[1]
+    if delimiters[0] == "\t":  # under a TSV's header, commas are only text
+        found = [found[0], *(header for header in found[1:] if header.delimiter == "\t")]
     # A title may happen to be a column's name, such as "Text". A true header is wider.
     return next((header for header in found if sum(map(bool, header.names)) > 1), found[0])
 
@@ -119,6 +128,10 @@ def _rows(file: TextFile, header: Header) -> Iterator[tuple[int, dict[str, str]]
         bare = [cell.strip() for cell in cells]
         if not any(bare) or bare == header.names:  # files that were joined repeat their header
             continue
+        if header.is_markdown:
+            if all(_MARKDOWN_RULE.fullmatch(cell) for cell in bare if cell) and line == header.line + 1:
+                continue
+            cells = bare
         if len(cells) < width or any(bare[width:]):
             raise RecipeError(
                 f"{path}:{line}: this row has {len(cells)} cells, but the header on line {header.line} has "
