@@ -138,6 +138,15 @@ PARTS = {
         "The chunked loss", 90, benchmark("-m scripts.benchmarks.chunked_loss", "", "--tokens 256 --rounds 2")
     ),
     "trl": Part("The recipe beside SFTTrainer", 360, beside_trl, needs=("trl", "datasets")),
+    "packed": Part(
+        "LoRA on a packed base",
+        240,
+        benchmark(
+            "-m scripts.benchmarks.packed kernel time memory",
+            "--hidden 2048 --layers 4 --tokens 512 4096",
+            "--hidden 128 --layers 1 --tokens 16 --rounds 2",
+        ),
+    ),
     "float8": Part("Compiled float8", 300, presets("fp8 torchao --compile")),
     "torchao": Part("The optimizer step beside torchao's", 240, update("time")),
 }
