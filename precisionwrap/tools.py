@@ -21,6 +21,8 @@ from precisionwrap.internals.files import write_atomically, write_durably
 from precisionwrap.model_libraries.transformers_files import save_generation_config
 from precisionwrap.numerics.products import operand_dtype, unrounded_product
 from precisionwrap.optim.lost import LostUpdates
+from precisionwrap.packed.choice import scale_dtype
+from precisionwrap.packed.formats import FORMATS
 from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import as_plain
 from precisionwrap.policy.sources import CONF, load_backend
@@ -50,6 +52,7 @@ __all__ = [
     "preview",
     "read_extra",
     "remove_checkpoint",
+    "round_as_packed",
     "save_generation_config",
     "save_with_files",
     "shards_of",
@@ -69,6 +72,18 @@ def shards_of(model: nn.Module) -> list[Shard]:
 def plan_of(model: nn.Module) -> Plan:
     """What the policy decided for each of a wrapped model's modules and tensors."""
     return runtime_of(model).plan
+
+
+def round_as_packed(model: nn.Module, *, like: nn.Module) -> None:
+    """Give a plain model the dequantised values of the weights that `frozen_dtype` has packed in the wrapped `like`.
+
+    `model` must have the same names, and the values that `like` was loaded from, in that dtype or a wider one.
+    """
+    for tensor in plan_of(like).params:
+        if tensor.packed:
+            format, weight = FORMATS[tensor.packed], model.get_parameter(tensor.name).detach()
+            codes, scales = format.pack(weight.to(scale_dtype(tensor)))
+            weight.copy_(format.unpack(codes, scales, scales.dtype).view(weight.shape))
 
 
 def read_extra(path: Path) -> Any:

@@ -194,6 +194,11 @@ class Config(Section):
             )
         if self.nproc % self.replicas:
             raise RecipeError(f"replicas is {self.replicas}. Use a number that divides {self.nproc} ranks.")
+        if self.policy.frozen_dtype is not None and self.lora is None:
+            raise RecipeError(
+                f"policy.frozen_dtype is {self.policy.frozen_dtype}, which packs frozen weights, but a full "
+                "fine-tune trains them all. Use lora_finetune, or save memory here with policy=bf16_lean."
+            )
         if self.compile is True and self.policy.reproducible:
             raise RecipeError(
                 "compile is true and policy.reproducible too, but a compiled block's rounding depends on the "

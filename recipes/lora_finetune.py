@@ -37,7 +37,7 @@ def finetune(job: Job) -> None:
     export_model(job, model)
     show_sample(job, model)
     if config.lora.merge:
-        export_merged(job)
+        export_merged(job, model)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from precisionwrap.tools import round_as_packed
 from recipes.errors import RecipeError
 from recipes.export.model import save_companions
 from recipes.job import Job
@@ -45,7 +46,7 @@ def require_mergeable(base: Any) -> None:
         tried.add(kind)
 
 
-def export_merged(job: Job) -> None:
+def export_merged(job: Job, trained: nn.Module) -> None:
     """Add the adapters to the base in fp32, and store that: in bf16, small updates would round away."""
     import peft
     from transformers import AutoModelForCausalLM, GenerationConfig
@@ -58,6 +59,8 @@ def export_merged(job: Job) -> None:
         base_name(job), config=description, dtype=torch.float32, **job.config.model.hub_options
     )
     model = peft.PeftModel.from_pretrained(base, job.folder.path / "model", torch_device="cpu")
+    # Adapters learn to make up for a packed base's rounding, so they belong on the base as it was rounded.
+    round_as_packed(model, like=trained)
     _untie_ends(base)
 
     ids = torch.tensor(job.data.train[0][0].ids[None, :_PROBE_TOKENS], dtype=torch.long)

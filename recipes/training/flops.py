@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from precisionwrap.tools import shards_of
+from precisionwrap.tools import plan_of
 from recipes.data.batches import Row, count_targets, count_tokens
 
 
@@ -29,15 +29,15 @@ class FlopCounter:
 
         routed = _share_of_experts(config)
         self._per_token = self._per_target = 0.0
-        for shard in shards_of(model):
-            if len(shard.shape) < 2:
+        for weight in plan_of(model).params:
+            if len(weight.shape) < 2:
                 continue
             # A multiply-add in forward, one for the input's gradient, and one for the weight's if it has one.
-            flops: float = (6 if shard.plan.trainable else 4) * shard.shape.numel()
-            if shard.param in in_head:
+            flops: float = (6 if weight.trainable else 4) * weight.numel
+            if weight.get() in in_head:
                 self._per_target += flops  # The chunked loss makes logits for targets alone.
-            elif shard.param in in_blocks:
-                self._per_token += flops * (routed if ".experts." in shard.name else 1)
+            elif weight.get() in in_blocks:
+                self._per_token += flops * (routed if ".experts." in weight.name else 1)
         self._per_pair_of_tokens = 12 * _attention_width(config)
 
     def __call__(self, rows: Sequence[Row]) -> float:
