@@ -109,9 +109,8 @@ def memory(args: argparse.Namespace, scratch: Path) -> None:
     layer_counts = (args.layers, 10 * args.layers)
     folders = [save_llama(scratch / f"memory {count}", args.hidden, count, 64) for count in layer_counts]
     warm_up = save_llama(scratch / "warm-up", args.hidden, 2, 64)
-    say(
-        f"\nThe highest of {WORLD.size} x {DEVICE.type}, in MiB. The allowance is two widened units and all that is not packed.\n"
-    )
+    say(f"\nThe highest of {WORLD.size} x {DEVICE.type}, in MiB. A peak should be within the share and the")
+    say("allowance, which is two widened units and all that is not packed.\n")
     say(
         "| format | backend | packed weights | share | allowance | peak, loading | peak, a step | held / share |"
     )
