@@ -198,7 +198,8 @@ def start_like(plan: Plan, trained: Plan) -> None:
 def narrow_to_one_dtype(unit: Unit) -> None:
     """Leave out of a unit whatever cannot share one flat tensor with the bulk of it."""
     sizes: Counter[tuple[torch.dtype, bool]] = Counter()
-    for tensor in unit.sharded:
+    # Packed weights count too, so that the others are placed, and their gradients added, as without packing.
+    for tensor in [t for t in unit.params if t.whole is None or t.packed]:
         sizes[tensor.storage, tensor.trainable] += tensor.numel
     for (storage, trainable), _ in sizes.most_common(1):
         for tensor in unit.sharded:

@@ -53,10 +53,11 @@ class StateDicts:
     def save(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call the model's `own` state_dict. Collective on a sharded backend."""
         backend = self._runtime.backend
-        if not backend.is_sharded or self._gathered is not None:
+        if self._gathered is not None:
             return own(*args, **kwargs)
-        backend.meetings.meet("state_dict()", SHARDED_WAY_OUT)
-        backend.order_parameters()
+        if backend.is_sharded:
+            backend.meetings.meet("state_dict()", SHARDED_WAY_OUT)
+            backend.order_parameters()
         self._gathered = {}
         try:
             return own(*args, **kwargs)

@@ -1,6 +1,8 @@
 """Tiny models with frozen bases, and their twins that hold the dequantised values."""
 
+import contextlib
 import re
+from unittest import mock
 
 import peft
 import torch
@@ -8,6 +10,7 @@ import transformers as hf
 
 import precisionwrap as pw
 from precisionwrap.packed.formats import FORMATS
+from precisionwrap.packed.unit import PackedUnit
 from precisionwrap.runtime.runtime import runtime_of
 from tests.helpers import DEVICE, rank
 from tests.zoo import SIZES, VOCAB
@@ -29,6 +32,7 @@ CASES = {
 }
 # What should be packed, written out by name.
 PACKED = re.compile(r"\.\d+\..*(_proj|c_attn|c_fc)(\.base_layer)?(\.weight)?$")
+WEIGHTS = 3 * (4 * 32 * 32 + 3 * 32 * 48)  # that the Llama has packed
 
 
 def base(case="lora", dtype=torch.bfloat16, seed=0):
@@ -40,6 +44,10 @@ def base(case="lora", dtype=torch.bfloat16, seed=0):
 def adapted(case="lora", dtype=torch.bfloat16, seed=0):
     config = peft.LoraConfig(r=4, init_lora_weights=False, **CASES[case][1])
     return peft.get_peft_model(base(case, dtype, seed), config).train()
+
+
+def blocks(model):
+    return model.base_model.model.model.layers
 
 
 def dequantise(model, form="nf4"):
@@ -86,3 +94,29 @@ def train(model, steps=2, loss=loss_of, optimizer=None):
         optimizer.zero_grad()
         results[f"loss {step}"] = value.detach()
     return results | pw.full_state_dict(model)
+
+
+def held_bytes(model):
+    """Of this rank's codes and scales."""
+    runtime = runtime_of(model)
+    stores = {runtime.packed.store_of(tensor) for tensor in runtime.plan.params if tensor.packed}
+    tensors = [value for store in stores for value in vars(store).values() if isinstance(value, torch.Tensor)]
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+
+@contextlib.contextmanager
+def events():
+    """Records when each block's runs are gathered and widened, as (event, the block's number)."""
+    seen = []
+
+    def noting(event):
+        method = getattr(PackedUnit, event)
+
+        def noted(self, *args):
+            seen.append((event, int(self.unit.name.rpartition(".")[2])))
+            return method(self, *args)
+
+        return mock.patch.object(PackedUnit, event, noted)
+
+    with noting("gather"), noting("widen"):
+        yield seen

@@ -3,9 +3,31 @@
 from functools import partial
 
 import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from tests.helpers import DISTRIBUTED, assert_identical, on_ranks
-from tests.packed.models import adapted, train, twins
+import precisionwrap as pw
+from precisionwrap.internals import torch_private, versions
+from precisionwrap.packed.stand_in import PackedWeight
+from precisionwrap.runtime.runtime import runtime_of
+from tests.helpers import DEVICE, DISTRIBUTED, SHARDED, assert_identical, on_ranks, rank
+from tests.packed.models import (
+    WEIGHTS,
+    adamw,
+    adapted,
+    blocks,
+    dequantise,
+    events,
+    held_bytes,
+    loss_of,
+    policy,
+    tokens,
+    train,
+    twins,
+)
 
 LAYOUTS = [("single", 1), *((backend, size) for backend in DISTRIBUTED for size in (1, 2, 3))]
 
@@ -15,3 +37,209 @@ LAYOUTS = [("single", 1), *((backend, size) for backend in DISTRIBUTED for size 
 def test_training_gives_the_bits_of_the_dequantised_model(backend, model, form):
     packed, plain = twins(backend, partial(adapted, model), form=form)
     assert_identical(train(packed), train(plain))
+
+
+@pytest.mark.sweep
+@on_ranks("single", "ddp", "fsdp2")
+def test_adapters_on_the_experts_may_parametrize_a_packed_weight(backend):
+    assert_identical(*map(train, twins(backend, partial(adapted, "adapted experts"))))
+
+
+SETTINGS = {
+    "fp32 files": (torch.float32, "fp32_master", {}),
+    "fp16 files": (torch.float16, "bf16_sr", {}),
+    "rounded twice": (torch.float32, "bf16_sr", {"compute_dtype": "float32"}),
+    "autocast": (torch.bfloat16, "bf16_autocast", {}),
+    "loss scale": (torch.bfloat16, "fp16_master", {"loss_scale": 64.0}),
+    "update in backward": (torch.bfloat16, "bf16_lean", {}),
+    "reproducible": (torch.bfloat16, "fp32_master", {"reproducible": True}),
+}
+
+
+@pytest.mark.sweep
+@on_ranks(settings=SETTINGS)
+def test_so_does_any_policy_with_files_of_any_dtype(backend, settings):
+    dtype, name, overrides = SETTINGS[settings]
+    packed, plain = twins(backend, partial(adapted, "conv1d", dtype), name, **overrides)
+    assert_identical(train(packed), train(plain))
+
+
+@on_ranks("fsdp2", "single")
+def test_a_block_may_hold_weights_of_several_dtypes(backend):
+    def build():
+        model = adapted()
+        blocks(model)[1].mlp.up_proj.base_layer.float().weight.mul_(1.001)
+        return model
+
+    packed, plain = twins(backend, build)
+    assert_identical(train(packed), train(plain))
+
+
+def checkpointed(how):
+    model = adapted()
+    if how == "inside the blocks":
+        for block in blocks(model):
+            block.mlp.forward = partial(checkpoint, block.mlp.forward, use_reentrant=False)
+    elif how == "wrappers":
+        apply_activation_checkpointing(model, check_fn=lambda module: module in blocks(model))
+    else:
+        options = {"use_reentrant": how == "reentrant"}
+        if how == "selective":
+            options["context_fn"] = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        versions.enable_checkpointing(model, options)
+    return model
+
+
+@pytest.mark.sweep
+@on_ranks(how=["reentrant", "non-reentrant", "selective", "inside the blocks", "wrappers"])
+def test_activation_checkpointing_widens_each_block_twice_a_step(backend, how):
+    packed, plain = twins(backend, partial(checkpointed, how))
+    with events() as seen:
+        got = train(packed)
+    assert_identical(got, train(plain))
+    assert [block for event, block in seen if event == "widen"] == 2 * [0, 1, 2, 2, 1, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+@on_ranks(how=["forward", "module", "whole model"])
+def test_compiled_blocks_share_one_graph(backend, how):
+    torch._dynamo.reset()
+    results, counts = [], []
+    for form in ("nf4", None):
+        counter = CompileCounterWithBackend("aot_eager")
+        model = dequantise(adapted()) if form is None else adapted()
+        for index, block in enumerate(blocks(model)):
+            if how == "forward":
+                block.forward = torch.compile(block.forward, backend=counter, fullgraph=True)
+            elif how == "module":
+                blocks(model)[index] = torch.compile(block, backend=counter)
+        model = pw.wrap_model(model, policy(form=form), backend)
+        if how == "whole model":
+            model.compile(backend=counter)
+        results.append(train(model))
+        counts.append(counter.frame_count)
+        torch._dynamo.reset()
+    assert_identical(*results)
+    assert counts[0] == counts[1] if how != "whole model" else counts[0] > 0
+
+
+@pytest.mark.slow
+@on_ranks(("fsdp1", 4), ("fsdp2", 4))
+def test_a_hybrid_mesh_shards_within_each_replica(backend, tmp_path):
+    packed, plain = twins(backend, mesh=init_device_mesh(DEVICE.type, (2, 2)))
+    assert_identical(train(packed), train(plain))
+    assert held_bytes(packed) == WEIGHTS * 34 / 64 / 2
+    pw.save_checkpoint(tmp_path, packed)
+    pw.load_checkpoint(tmp_path, pw.wrap_model(adapted(), policy(), "ddp"))
+
+
+@pytest.mark.sweep
+@on_ranks(*SHARDED, config=["zero2", "inner units", "unused params"])
+def test_the_backends_options_change_nothing(backend, config):
+    options = {
+        "zero2": {"shard": "zero2"},
+        "inner units": {"units": ["*.mlp"]},
+        "unused params": {"unused_params": True},
+    }
+    packed, plain = twins({"name": backend, **options[config]})
+    assert_identical(train(packed), train(plain))
+
+
+@pytest.mark.sweep
+@on_ranks()
+def test_generating_scoring_without_the_adapter_and_averaging(backend):
+    def run(model):
+        optimizer, average = adamw(model), pw.Ema(model, 0.5)
+        with torch.inference_mode():
+            results = {"first": loss_of(model)}
+
+        def preference(model, step):
+            with torch.no_grad(), model.disable_adapter():
+                reference = loss_of(model, step)
+            return (loss_of(model, step) - reference).sigmoid() + loss_of(model, step + 1)
+
+        results |= train(model, loss=preference, optimizer=optimizer)
+        average.update()
+        with average.applied():
+            results["text"] = model.generate(
+                tokens(), pad_token_id=0, min_new_tokens=3, max_new_tokens=3, do_sample=False
+            )
+        return results
+
+    assert_identical(*map(run, twins(backend)))
+
+
+@pytest.mark.sweep
+@on_ranks(inner=["plain", "checkpointed"])
+def test_a_loss_may_start_inside_a_block(backend, inner):
+    def loss(model, step):
+        features = []
+        with blocks(model)[1].mlp.register_forward_hook(lambda _, args, output: features.append(output)):
+            loss_of(model, step)
+        return features[0].float().square().mean()
+
+    build = partial(checkpointed, "inside the blocks") if inner == "checkpointed" else adapted
+    assert_identical(*(train(model, loss=loss) for model in twins(backend, build)))
+
+
+def test_a_graph_may_be_used_twice_and_differentiated_again():
+    def build():
+        model = adapted()
+        model.set_attn_implementation("eager")
+        return model
+
+    def loss(model, step):
+        value = loss_of(model, step)
+        grads = torch.autograd.grad(
+            value, [p for p in model.parameters() if p.requires_grad], create_graph=True
+        )
+        return value + sum(grad.square().sum() for grad in grads)
+
+    assert_identical(*(train(model, loss=loss) for model in twins("single", build, "fp32")))
+
+
+def test_autograd_still_refuses_a_saved_tensor_that_has_changed():
+    model = pw.wrap_model(adapted(), policy("fp32"))
+    optimizer, first = adamw(model), loss_of(model)
+    train(model, 1, optimizer=optimizer)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        first.backward()
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_interrupted_pass_leaves_nothing_behind(error):
+    def fail(*_):
+        raise error
+
+    packed, plain = twins("single")
+    with blocks(packed)[1].mlp.register_forward_hook(fail), pytest.raises(error):
+        loss_of(packed)
+    assert torch_private.saved_tensor_hooks() is None
+    assert isinstance(blocks(packed)[1].mlp.up_proj.weight, PackedWeight)
+    with blocks(packed)[1].mlp.register_full_backward_hook(fail), pytest.raises(error):
+        loss_of(packed).backward()
+    packed.zero_grad()
+    assert_identical(train(packed), train(plain))
+
+
+@on_ranks("fsdp2", "fsdp1", "single")
+def test_blocks_that_share_a_weight_are_widened_with_the_root(backend):
+    def build():
+        model = checkpointed("non-reentrant")
+        first, second = (block.mlp.up_proj.base_layer for block in blocks(model)[:2])
+        second.weight = first.weight
+        return model
+
+    packed, plain = twins(backend, build)
+    assert len(runtime_of(packed).plan.units[-1].packed) == 13
+    assert_identical(train(packed), train(plain))
+
+
+@on_ranks(*SHARDED)
+def test_ranks_that_call_different_blocks_are_refused(backend):
+    model = pw.wrap_model(adapted("one block"), policy(), backend)
+    if rank() == 1:
+        blocks(model)[0], blocks(model)[2] = blocks(model)[2], blocks(model)[0]
+    with pytest.raises(pw.PolicyError, match="every rank to call the same units"):
+        loss_of(model)
