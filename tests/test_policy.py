@@ -66,7 +66,7 @@ def test_overrides_merge():
         ({"update": "stochastic"}, "param_dtype: bfloat16"),
         ({"update": "kahan"}, "update is 'kahan'"),
         ({"seed": 1.5}, "seed is 1.5"),
-        ({"frozen_dtype": "fp4"}, "frozen_dtype is 'fp4'.*nf4, int8"),
+        ({"frozen_dtype": "fp4"}, "frozen_dtype is 'fp4'. Use nf4 for 4 bits"),
         ({"float8": {"recipe": "row"}}, "float8.recipe is 'row'.*rowwise"),
     ],
 )

@@ -138,13 +138,23 @@ def restore_gradient(handle: Any) -> None:
         handle.flat_param.grad = vars(handle.flat_param).pop("_saved_grad_shard")
 
 
-def reshard(wrapper: Any) -> None:
-    handle, flat = wrapper._handle, wrapper._handle.flat_param
-    shows_shards = all(
+def is_gathered(handle: Any) -> bool:
+    if handle.uses_sharded_strategy:
+        return not handle.needs_unshard()
+    # On a lone rank, FSDP1 leaves a frozen unit's views in its modules after backward, and would then adopt them.
+    return not handle.flat_param.requires_grad and not _shows_shards(handle.flat_param)
+
+
+def _shows_shards(flat: Any) -> bool:
+    return all(
         getattr(i.module, i.param_name) is p for i, p in zip(flat._param_infos, flat._params, strict=True)
     )
+
+
+def reshard(wrapper: Any) -> None:
+    handle = wrapper._handle
     with outside_inference_mode():
-        if shows_shards:
+        if _shows_shards(handle.flat_param):
             handle._writeback_orig_params()  # resharding would undo an assignment to `.data`
         fsdp._reshard(wrapper, handle, free_unsharded_flat_param=handle.uses_sharded_strategy)
 

@@ -134,8 +134,7 @@ class Fsdp1(ShardedBackend):
 
     def release(self) -> None:
         for wrapper in self._flat_units:
-            handle = wrapper._handle
-            if handle.uses_sharded_strategy and not handle.needs_unshard():
+            if flat_params.is_gathered(wrapper._handle):
                 flat_params.reshard(wrapper)
 
     def begin_backward(self, sync: bool) -> None:

@@ -15,8 +15,8 @@ from precisionwrap.backends.base import Backend
 from precisionwrap.errors import StateDictError, some
 from precisionwrap.internals import torch_private
 from precisionwrap.internals.owners import Owners
+from precisionwrap.packed.placeholder import PackedWeight, WidenedWeight
 from precisionwrap.packed.saved import SavedWeights
-from precisionwrap.packed.stand_in import PackedWeight, WidenedWeight
 from precisionwrap.packed.store import Gather, Store
 from precisionwrap.packed.unit import PackedUnit
 from precisionwrap.plan.plan import TensorPlan, Unit
@@ -135,7 +135,7 @@ class PackedBase:
             self._running.clear()
             self._release()
         self._in_forward, self._latest = True, None
-        self._show_stand_ins()
+        self._show_placeholders()
         if (root := self._units.get(self._backend.model)) is not None:
             self._begin(root)
 
@@ -152,10 +152,10 @@ class PackedBase:
                 if self._latest is not None:
                     self._latest.next = None
                 self._drop(keep=None)
-            self._show_stand_ins()
+            self._show_placeholders()
 
     def _before_unit(self, module: nn.Module) -> None:
-        # Outside the policy, a module computes with its weights as they are stored. The stand-ins can do that.
+        # Outside the policy, a module computes with its weights as they are stored. The placeholders can do that.
         if self._in_forward or torch_private.in_backward() or self._backend.is_sharded:
             self._backend.before_other_gather(self._units[module].unit)
             self._begin(self._units[module])
@@ -252,17 +252,17 @@ class PackedBase:
         for unit in list(self._widened):
             if unit not in running and not (keep is not None and keep.is_inside(unit)):
                 self._widened.remove(unit)
-                unit.show_stand_ins(self._in_forward)
+                unit.show_placeholders(self._in_forward)
 
     def _release(self) -> None:
         self._follows_a_backward = False
         self._drop(keep=None)
         self._discard_ahead()
 
-    def _show_stand_ins(self) -> None:
+    def _show_placeholders(self) -> None:
         for unit in self._units.values():
             if unit.wide is None:
-                unit.show_stand_ins(self._in_forward)
+                unit.show_placeholders(self._in_forward)
 
 
 @contextmanager

@@ -6,14 +6,14 @@ from torch import Tensor
 from precisionwrap.internals import torch_private
 from precisionwrap.packed.choice import scale_dtype
 from precisionwrap.packed.formats import RUN
-from precisionwrap.packed.stand_in import PackedWeight, WidenedWeight, refuse_write
+from precisionwrap.packed.placeholder import PackedWeight, WidenedWeight, refuse_write
 from precisionwrap.packed.store import Gather, Store
 from precisionwrap.plan.plan import TensorPlan, Unit
 from precisionwrap.ranks.group import Group
 
 
 class PackedUnit:
-    """Its modules hold either stand-ins, or plain weights that are views of one new tensor, `wide`."""
+    """Its modules hold either placeholders, or plain weights that are views of one new tensor, `wide`."""
 
     def __init__(self, unit: Unit, sharers: Group) -> None:
         self.unit, self._device = unit, sharers.device
@@ -25,7 +25,7 @@ class PackedUnit:
         self._sizes = [tensor.numel for tensor in self.store_of]
         self._dtype = unit.packed[0].compute
 
-        # As any weight does, a stand-in shows its storage dtype outside forward, and the compute dtype inside.
+        # As any weight does, a placeholder shows its storage dtype outside forward, and the compute dtype inside.
         self._stored: list[Tensor] = []
         self._computed: list[Tensor] = []
         for tensor, store in self.store_of.items():
@@ -60,7 +60,7 @@ class PackedUnit:
         self._show(weights)
         self.wide = wide
 
-    def show_stand_ins(self, in_forward: bool) -> None:
+    def show_placeholders(self, in_forward: bool) -> None:
         """The widened weights are freed as soon as nothing else holds them."""
         self.wide = None
         self._show(self._computed if in_forward else self._stored)

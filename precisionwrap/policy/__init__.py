@@ -223,7 +223,10 @@ def _loss_scale(value: object) -> float | DynamicScale | None:
 def _frozen_dtype(value: object) -> str | None:
     if value is None:
         return None
-    return fields.choice("frozen_dtype", str(value).lower().removeprefix("torch."), ("nf4", "int8"))
+    name = str(value).lower().removeprefix("torch.")
+    if name not in ("nf4", "int8"):
+        raise PolicyError(f"frozen_dtype is {value!r}. Use nf4 for 4 bits, int8 for 8, or null.")
+    return name
 
 
 def _max_growth(value: object) -> float:

@@ -17,7 +17,7 @@ from torch import nn
 from precisionwrap.errors import PolicyError, closest
 from precisionwrap.internals import modules, torch_private
 from precisionwrap.model_libraries import peft
-from precisionwrap.packed.stand_in import MERGE_WAY_OUT
+from precisionwrap.packed.placeholder import MERGE_WAY_OUT
 from precisionwrap.runtime.runtime import ATTRIBUTE, Runtime
 
 Handler = Callable[..., Any]  # takes the model, the function that it replaces, and the call's arguments

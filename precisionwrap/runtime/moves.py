@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals import torch_private
-from precisionwrap.packed.stand_in import PackedWeight
+from precisionwrap.packed.placeholder import PackedWeight
 from precisionwrap.plan.plan import channels_last_format
 from precisionwrap.runtime import registry
 from precisionwrap.runtime.runtime import Runtime

@@ -75,7 +75,7 @@ class StateDicts:
 
     @contextmanager
     def for_adapters_only(self) -> Iterator[None]:
-        """Inside, packed weights are left as stand-ins, which spares memory for the whole dequantised base."""
+        """Inside, packed weights are left as placeholders, which spares memory for the whole dequantised base."""
         self._dequantises = False
         try:
             yield

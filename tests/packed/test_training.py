@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import precisionwrap as pw
 from precisionwrap.internals import torch_private, versions
-from precisionwrap.packed.stand_in import PackedWeight
+from precisionwrap.packed.placeholder import PackedWeight
 from precisionwrap.runtime.runtime import runtime_of
 from tests.helpers import DEVICE, DISTRIBUTED, SHARDED, assert_identical, on_ranks, rank
 from tests.packed.models import (

@@ -28,7 +28,7 @@ def refuse_write(name: str) -> NoReturn:
 class PackedWeight(Tensor):
     """Stands in while the weight's unit is not running. It has the weight's shape and dtype, and no memory.
 
-    A view of it is a stand-in too. Any other operation gets the dequantised values, if this rank holds them all.
+    A view of it is a placeholder too. Any other operation gets the dequantised values, if this rank holds them all.
     A write is an error.
     """
 
