@@ -13,7 +13,7 @@ from precisionwrap.optim.optimizer import wrap_optimizer
 from precisionwrap.policy import BackendConfig, Policy
 from precisionwrap.policy.sources import load_policy
 from precisionwrap.runtime.whole_tensors import full_grads, full_state_dict
-from precisionwrap.wrap import no_sync, wrap_model
+from precisionwrap.wrap import data_split, no_sync, wrap_model
 
 __version__ = "0.3.0"
 
@@ -25,6 +25,7 @@ __all__ = [
     "PolicyError",
     "PrecisionWarning",
     "clip_grad_norm_",
+    "data_split",
     "describe",
     "export",
     "full_grads",

@@ -50,7 +50,7 @@ def choose_backend(
             f"a whole copy of the training state, {amount(max(needs))}, takes {'at most' if fits else 'over'} a "
             f"third of a rank's {amount(memory)}"
         )
-    return Chosen(name, config.shard, config.units, config.unused_params, reason)
+    return Chosen(name, config.shard, config.units, config.unused_params, config.context, reason)
 
 
 def _why_sharding_is_asked(

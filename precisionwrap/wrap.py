@@ -14,6 +14,7 @@ from precisionwrap.backends.choice import backend_class
 from precisionwrap.backends.foreign import forbid_outer_ddp, refuse_parallel
 from precisionwrap.clipping import torch_clip
 from precisionwrap.clipping.norm import require_exact_norm
+from precisionwrap.context import setup as context
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.model_libraries import accelerate, torchao
 from precisionwrap.optim.guards import watch_stock_optimizers
@@ -93,6 +94,7 @@ def wrap(
         _require_float8_hardware(policy, world.device)
         if policy.reproducible:
             _require_reproducible(policy, config, mesh, world.device)
+        layout = context.probe(model, policy, config, world.device)
         linears, notes = float8.choose_linears(model, policy) if policy.float8 else (set(), [])
         stored = {} if weights is None or callable(weights) else find_stored(weights, model)
         in_files = {name: entry.dtype for name, entry in stored.items()}
@@ -113,6 +115,7 @@ def wrap(
         start_like(plan, trained)
     if isinstance(config, Chosen):
         plan.notes.append(f"backend: auto chose {config.name}, since {config.reason}")
+    plan.notes += context.notes(config, world.size)
     for tensor in plan.params:
         registry.note_unwrapped(tensor.get(), tensor.name)
         if tensor.starts_frozen:  # hooks and torch's wrappers are set up for it as for any trainable weight
@@ -139,6 +142,7 @@ def wrap(
     runtime = Runtime(model, policy, plan, wrapper, packed)
     runtime.gradients.loop_clips = in_framework
     registry.register(runtime)
+    runtime.context = context.install(layout, runtime.ranks, runtime)
     install_entries(runtime, methods)
     moves.guard(runtime)
     watch_stock_optimizers()
@@ -157,6 +161,15 @@ def no_sync(model: nn.Module, enabled: bool = True) -> AbstractContextManager[No
     It is a hint: it never keeps an unsharded gradient, and never changes the dtype of a sum.
     """
     return runtime_of(model).gradients.without_sync(enabled)
+
+
+def data_split(model: nn.Module) -> tuple[int, int]:
+    """`(index, count)` for a sampler: which of how many shares of the data this rank reads.
+
+    The ranks of a context group read the same share. Without `context`, it is the rank and the world size.
+    """
+    data = runtime_of(model).ranks.data
+    return data.rank, data.size
 
 
 def _refuse_wrapped(model: nn.Module) -> None:

@@ -2,3 +2,4 @@ name: ddp
 shard: zero3
 units: []
 unused_params: false
+context: 1

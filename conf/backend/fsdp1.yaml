@@ -2,3 +2,4 @@ name: fsdp1
 shard: zero3
 units: []
 unused_params: false
+context: 1

@@ -2,3 +2,4 @@ name: fsdp2
 shard: zero3
 units: []
 unused_params: false
+context: 1

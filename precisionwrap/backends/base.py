@@ -53,7 +53,7 @@ class Backend(ABC):
         self, model: nn.Module, config: BackendConfig, reducer: Reducer, mesh: DeviceMesh | None
     ) -> None:
         self.model, self.config, self.reducer = model, config, reducer
-        self.ranks, self.device = Ranks.unsharded(reducer.group), reducer.group.device
+        self.ranks, self.device = Ranks.unsharded(reducer.group, config.context), reducer.group.device
         self.root: nn.Module = Root(model)
         self.meetings = Meetings(self.ranks.all)
         self.edits = Edits()

@@ -21,7 +21,6 @@ from precisionwrap.internals import torch_private
 from precisionwrap.internals.owners import Owners
 from precisionwrap.plan.plan import TensorPlan, Unit
 from precisionwrap.policy import BackendConfig
-from precisionwrap.ranks.purposes import Ranks
 from precisionwrap.ranks.startup import ensure_group
 from precisionwrap.reduce.interface import Reducer
 from precisionwrap.shards.shard import Shard
@@ -61,7 +60,7 @@ class ShardedBackend(Backend):
                 mesh.get_all_groups(), mesh.device_type, mesh.mesh, mesh_dim_names=names
             )
         self.mesh = mesh
-        self.ranks = Ranks.sharded(self.ranks.all, mesh)
+        self.ranks = self.ranks.sharded_over(mesh)
         self.description = f"{config.name} ({config.shard}, mesh {' x '.join(map(str, self.mesh.shape))})"
         self.wrappers: dict[Unit, Any] = {}  # FSDP's module for each unit; the root is last
         self._calls = Calls()

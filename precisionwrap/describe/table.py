@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from precisionwrap.averages.ema import averages_of
 from precisionwrap.backends.choice import backend_class
 from precisionwrap.clipping.clip import why_auto_adds_no_clip
+from precisionwrap.context import setup as context
 from precisionwrap.describe.footprint import Footprint, Size, amount
 from precisionwrap.errors import some
 from precisionwrap.internals import modules
@@ -74,7 +75,8 @@ def preview(
     linears, notes = float8.choose_linears(model, policy) if policy.float8 else (set(), [])
     choose_packed(plan, model, policy, linears)
     kind.adjust(plan)
-    plan.notes += notes
+    context.probe(model, policy, config, torch.device("cpu"))
+    plan.notes += notes + context.notes(config, world_size)
     sharers = (shard_count or world_size) if kind.is_sharded else 1
     layout = f"{config.name} ({config.shard})" if kind.is_sharded else config.name
     footprint = Footprint(plan, policy, config, kind, world_size, sharers, optimizers)

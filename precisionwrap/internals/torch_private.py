@@ -4,7 +4,7 @@ import sys
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ will_execute = torch._C._will_engine_execute_node
 foreach_mul_ = torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
+wrapper_tensor: Any = Tensor._make_wrapper_subclass  # has a shape and a dtype, but no memory
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
@@ -288,3 +289,8 @@ class MetaReadsAsOne(TorchDispatchMode):
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return 1.0 if args[0].is_floating_point() else 1
         return func(*args, **(kwargs or {}))
+
+
+def running_eagerly() -> AbstractContextManager[object]:
+    """Inside this, compiled functions run as they were written. If there are none, it imports no compiler."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

@@ -268,15 +268,18 @@ class BackendConfig:
         shard: `zero3` frees gathered weights after forward; `zero2` keeps them for backward.
         units: Globs of modules to shard on their own, beside the repeated blocks.
         unused_params: Ranks may use different parameters, as in a mixture of experts.
+        context: How many consecutive ranks share each sequence. They are all given the same batch.
     """
 
     name: str = "auto"
     shard: str = "zero3"
     units: tuple[str, ...] = ()
     unused_params: bool = False
+    context: int = 1
 
     def __post_init__(self) -> None:
         fields.choice("backend.name", self.name, ("auto", "single", "ddp", "fsdp1", "fsdp2"))
         fields.choice("backend.shard", self.shard, ("zero2", "zero3"))
         fields.flag("backend.unused_params", self.unused_params)
+        fields.integer("backend.context", self.context, least=1)
         fields.assign(self, units=fields.patterns("backend.units", self.units))

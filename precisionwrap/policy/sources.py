@@ -70,6 +70,11 @@ def load_backend(source: BackendSource, world_size: int) -> BackendConfig:
 def read_backend(source: BackendSource, world_size: int) -> BackendConfig:
     """A backend's config. On several ranks, `auto` is left to be decided by the model."""
     config = _build({"name": source} if isinstance(source, str) else source, BackendConfig, "backend")
+    if world_size % config.context:
+        raise PolicyError(
+            f"backend.context is {config.context}, but this job has {world_size} "
+            f"{'rank' if world_size == 1 else 'ranks'}. Start a multiple of {config.context}, or lower context."
+        )
     if config.name == "auto" and world_size == 1:
         return dataclasses.replace(config, name="single")
     if config.name == "single" and world_size > 1:

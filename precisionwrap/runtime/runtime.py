@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from precisionwrap.backends.base import Backend
 from precisionwrap.backends.foreign import refuse_outer_ddp
+from precisionwrap.context.split import Context
+from precisionwrap.context.trade import Traders
 from precisionwrap.errors import PolicyError
 from precisionwrap.gradients.loss_scale import LossScaler
 from precisionwrap.gradients.state import Gradients
@@ -55,6 +57,7 @@ class Runtime:
         ] = {}  # whether each of `methods` was last called from forward
         self._has_trained = False  # whether any call has run with gradients on
         self.outside = OutsideUse(self, plan)
+        self.context = Context(Traders(self.ranks.context))  # a `Split`, if ranks share each sequence
         self._wide_sums = wide_sums.Scope(policy)
         self._statistics = RunningStatistics(model, plan, self.ranks.all)
 

@@ -1,0 +1,330 @@
+"""Where a model's sequence is cut and joined."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from precisionwrap.context import interface
+from precisionwrap.context.attention import SplitMask
+from precisionwrap.context.masks import Request, visible_ranges
+from precisionwrap.context.pieces import Pieces
+from precisionwrap.context.trade import Traders
+from precisionwrap.errors import PolicyError
+from precisionwrap.internals import torch_private
+from precisionwrap.internals.nested import Arguments, map_tensors
+from precisionwrap.ranks.group import Group
+
+Path = tuple[int | str, ...]  # of an argument: its position or name, then its place in any tuples
+BatchCheck = Callable[[Mapping[str, Any], bool], None]
+
+
+@dataclass
+class Layout:
+    """The parts of a model that a split concerns, as the probe has found them."""
+
+    model: Any  # the outermost of transformers' models
+    decoder: Any
+    blocks: dict[nn.Module, dict[Path, int]] = field(
+        default_factory=dict
+    )  # each argument's dimension of tokens
+
+
+class Context:
+    """Every runtime has one, so that no caller has to ask whether there is a split. In this one there is none."""
+
+    def __init__(self, traders: Traders) -> None:
+        self.traders = traders
+        self._head_takes_whole = False
+
+    @contextmanager
+    def whole_head(self) -> Iterator[None]:
+        """For a caller that replaces the head and the loss: inside this, both get the whole sequence."""
+        self._head_takes_whole = True
+        try:
+            yield
+        finally:
+            self._head_takes_whole = False
+
+    def share(self, function: Callable[..., Any], *per_token: Tensor | None) -> Any:
+        """`function(*per_token)`, where each rank computes a slice of the first dimension. Collective."""
+        traders, length = self.traders, len(next(tensor for tensor in per_token if tensor is not None))
+        if traders.size == 1 or length < traders.size:
+            return function(*per_token)
+        results = function(*map_tensors(lambda whole: traders.cut(whole, 0), per_token))
+        return map_tensors(lambda mine: traders.join(mine, 0, length), results)
+
+
+@dataclass
+class _Call:
+    """What is known of the forward under way."""
+
+    is_split: bool
+    cuts_logits: bool = False
+    has_mask: bool = False
+    mask: SplitMask | None = None  # of the latest block
+    logits_are_cut: bool = False
+
+
+class Split(Context):
+    """Stands before the forwards of the model and its decoder, and hooks the blocks and the head."""
+
+    def __init__(self, layout: Layout, traders: Traders, check_batch: BatchCheck) -> None:
+        super().__init__(traders)
+        self._layout, self._check_batch = layout, check_batch
+        self.config = layout.decoder.config
+        self._call: _Call | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the model holds `None` in this place, and so runs unsplit."""
+        return type(None), ()
+
+    def install(self) -> ExitStack:
+        """Closing the result leaves the model as it was."""
+        interface.install()
+        model, undo = self._layout.model, ExitStack()
+        self._stand_before(self._layout.decoder, "forward", "_run_decoder", undo)
+        self._stand_before(model, "forward", "_run_model", undo)
+        if hasattr(model, "generate"):
+            self._stand_before(model, "generate", "_run_unsplit", undo)
+        hooks = dict.fromkeys(self._layout.blocks, "_before_block")
+        if (head := model.get_output_embeddings()) is not None:
+            hooks[head] = "_before_head"
+        for module, method in hooks.items():
+            # First, so that the policy's casts meet only the slice.
+            hook = functools.partial(_hook, self, method)
+            undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
+        return undo
+
+    def _stand_before(self, module: nn.Module, name: str, method: str, undo: ExitStack) -> None:
+        """Not a hook, since peft calls a model's `forward` by name."""
+        own = getattr(module, name)
+        if name in vars(module):
+            undo.callback(vars(module).__setitem__, name, own)
+        else:
+            undo.callback(vars(module).pop, name)
+        entry = functools.partial(_enter, self, method, own, _positional_names(own))
+        vars(module)[name] = functools.update_wrapper(entry, own, updated=())
+
+    # A forward, from the outside in
+
+    def _run_unsplit(self, forward: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+        outer, self._call = self._call, _Call(is_split=False)
+        try:
+            return forward()
+        finally:
+            self._call = outer
+
+    def _run_model(self, forward: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+        if self._call is not None:
+            return forward()
+        model = self._layout.model
+        with self._calling(arguments) as call:
+            has_labels = arguments.get("labels") is not None
+            call.cuts_logits = call.is_split and has_labels and model.training and not self._head_takes_whole
+            if not call.cuts_logits:
+                return forward()
+            own_loss = model.loss_function
+            model.loss_function = functools.partial(self._loss, own_loss)
+            try:
+                return forward()
+            finally:
+                model.loss_function = own_loss
+
+    def _run_decoder(self, forward: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+        if self._call is None:  # it is called on its own
+            with self._calling(arguments):
+                return self._run_decoder(forward, arguments)
+        call = self._call
+        if not call.is_split:
+            return forward()
+        if arguments.get("output_attentions") or getattr(self.config, "output_attentions", False):
+            self._refuse("output_attentions is set, and no rank has all the heads", "Turn it off.")
+        output = forward(return_dict=True)
+        if call.mask is not None:
+            self._join(output, call.mask)
+        wants_dict = arguments.get("return_dict")
+        return (
+            output if (self.config.return_dict if wants_dict is None else wants_dict) else output.to_tuple()
+        )
+
+    @contextmanager
+    def _calling(self, arguments: Mapping[str, Any]) -> Iterator[_Call]:
+        call = self._begin(arguments)
+        try:
+            yield call
+        finally:
+            self._end(call)
+
+    @torch_private.never_compiled
+    def _begin(self, arguments: Mapping[str, Any]) -> _Call:
+        from transformers import Cache
+
+        training = self._layout.model.training
+        has_cache = any(isinstance(value, Cache | _NoCache) for value in arguments.values())
+        if has_cache and training:
+            self._refuse(
+                "this forward in training mode is given a key-value cache, as in prefix tuning",
+                "To decode, call model.eval() first. To train on a cache, use context=1.",
+            )
+        # Decoding needs a whole cache, so it runs as `generate` does.
+        is_split = training or not (has_cache or arguments.get("use_cache"))
+        if is_split:
+            if not torch_private.in_backward():
+                self._check_batch(arguments, training)
+            interface.splitting.append(self)
+        self._call = _Call(is_split)
+        return self._call
+
+    @torch_private.never_compiled
+    def _end(self, call: _Call) -> None:
+        self._call = None
+        if call.is_split:
+            interface.splitting.remove(self)
+
+    @torch_private.never_compiled
+    def make_mask(self, implementation: str, own: Callable[..., Any], request: Request) -> SplitMask:
+        assert self._call is not None
+        self._call.has_mask = True
+        length, whole = request["q_length"], None
+        would_be_dense = implementation in interface.BUILDS_DENSE_MASKS and length == request["kv_length"]
+        if would_be_dense and (ranges := visible_ranges(request)):
+            whole = Pieces(*ranges, is_eager=implementation == "eager")
+        if whole is None or not whole.can_serve:
+            whole = own(**request)
+        # With fewer tokens than ranks, each rank computes them all.
+        traders = self.traders if length >= self.traders.size else Traders(Group(self.traders.group.device))
+        return SplitMask(traders, length, whole)
+
+    def _before_block(
+        self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        call, mask = self._call, mask_among(args, kwargs)
+        if mask is None:
+            if call is not None and call.is_split and not call.has_mask:
+                self._refuse(
+                    "the model was given a finished attention mask, which holds a value for every pair of tokens",
+                    "Pass a mask of (rows, tokens) for padding, or position_ids that restart for packed rows.",
+                )
+            return None
+        if call is not None:
+            call.mask = mask
+        if mask.position_ids is None:
+            mask.position_ids = kwargs.get("position_ids")
+        dims = self._layout.blocks[block]
+
+        def cut(path: Path, tensor: Tensor) -> Tensor:
+            dim = dims.get(path)
+            is_whole = dim is not None and dim < tensor.ndim and tensor.shape[dim] == mask.length
+            return mask.slice_of(tensor, dim) if dim is not None and is_whole else tensor
+
+        return map_with_paths(cut, args, kwargs)
+
+    @torch_private.never_compiled
+    def _join(self, output: Any, mask: SplitMask) -> None:
+        """Make the decoder's outputs whole, in place."""
+        from transformers import Cache
+
+        traders, mine = mask.traders, len(mask.tokens.ranges[mask.traders.rank])
+        last = output.last_hidden_state
+
+        def join(states: Tensor) -> Tensor:
+            if states is last and output.last_hidden_state is not last:
+                return output.last_hidden_state
+            if states.ndim == 2:  # most routers put the rows end to end
+                return join(states.view(len(last), mine, -1)).flatten(0, 1)
+            return traders.join(states, 1, mask.length) if states.shape[1] == mine else states
+
+        # A router's balancing loss is a product of means over the batch, so it needs all the tokens' logits.
+        for name in ("last_hidden_state", "hidden_states", "router_logits"):
+            if output.get(name) is not None:
+                output[name] = map_tensors(join, output[name])
+        for name, value in list(output.items()):
+            if isinstance(value, Cache):
+                output[name] = _NoCache()
+
+    def _before_head(
+        self, head: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        call = self._call
+        if call is None or not call.cuts_logits or args[0].ndim != 3 or args[0].shape[1] < self.traders.size:
+            return None
+        call.logits_are_cut = True
+        return (self.traders.cut(args[0], 1), *args[1:]), kwargs
+
+    @torch_private.never_compiled
+    def _loss(
+        self, own: Callable[..., Tensor], /, logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """The whole batch's loss, from this rank's slice of the logits."""
+        if self._call is None or not self._call.logits_are_cut:
+            return own(logits, labels, *args, **kwargs)
+        ignored, traders = kwargs.get("ignore_index", -100), self.traders
+        targets = kwargs.get("shift_labels")
+        if targets is None:  # Shift before cutting: a slice's last token predicts the next slice's first.
+            targets = nn.functional.pad(labels[:, 1:], (0, 1), value=ignored)
+        if kwargs.get("num_items_in_batch") is None:
+            kwargs["num_items_in_batch"] = (targets != ignored).sum()
+        part = own(
+            logits, traders.cut(labels, 1), *args, **kwargs | {"shift_labels": traders.cut(targets, 1)}
+        )
+        return traders.join(part.view(1), 0, traders.size).sum()
+
+    def _refuse(self, cause: str, way_out: str) -> NoReturn:
+        raise PolicyError(f"backend.context is {self.traders.size}, but {cause}. {way_out}")
+
+
+class _NoCache:
+    """Is returned in place of a key-value cache that holds only a slice."""
+
+    class Error(PolicyError, AttributeError):
+        pass
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise self.Error(
+            "This cache comes from a forward whose sequence was split by backend.context, so it is not whole. "
+            "Call the model in evaluation mode with use_cache=True, or use generate."
+        )
+
+
+def mask_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> SplitMask | None:
+    return next((value for value in (*args, *kwargs.values()) if isinstance(value, SplitMask)), None)
+
+
+def map_with_paths(
+    function: Callable[[Path, Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments:
+    """Only tuples are opened. Blocks write to the lists and mappings that they share."""
+
+    def visit(path: Path, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(visit((*path, index), member) for index, member in enumerate(value))
+        return function(path, value) if isinstance(value, Tensor) else value
+
+    return visit((), args), {name: visit((name,), value) for name, value in kwargs.items()}
+
+
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+
+
+# What the model holds. They name the method, since `split` is `None` in a copy.
+
+
+def _enter(
+    split: Split | None, method: str, own: Callable[..., Any], names: list[str], /, *args: Any, **kwargs: Any
+) -> Any:
+    forward = functools.partial(own, *args, **kwargs)
+    if split is None:
+        return forward()
+    return getattr(split, method)(forward, dict(zip(names, args, strict=False)) | kwargs)
+
+
+@torch_private.never_compiled
+def _hook(split: Split | None, method: str, *call: Any) -> Arguments | None:
+    return None if split is None else getattr(split, method)(*call)
