@@ -14,6 +14,7 @@ from precisionwrap.checkpoint.folder import DamagedCheckpoint, is_checkpoint, is
 from precisionwrap.checkpoint.folder import remove as remove_checkpoint
 from precisionwrap.checkpoint.load import read_state
 from precisionwrap.checkpoint.save import save
+from precisionwrap.context.split import Context
 from precisionwrap.describe import preview
 from precisionwrap.errors import RankWarning, closest, some, warn
 from precisionwrap.exporting.folder import move_into_place
@@ -27,6 +28,7 @@ from precisionwrap.plan.plan import Plan
 from precisionwrap.policy import as_plain
 from precisionwrap.policy.sources import CONF, load_backend
 from precisionwrap.ranks.group import Group
+from precisionwrap.ranks.purposes import Ranks
 from precisionwrap.ranks.startup import connect
 from precisionwrap.runtime.runtime import runtime_of
 from precisionwrap.shards.files import find_stored
@@ -42,6 +44,7 @@ __all__ = [
     "as_plain",
     "closest",
     "connect",
+    "context_of",
     "find_stored",
     "is_checkpoint",
     "is_unfinished",
@@ -50,6 +53,7 @@ __all__ = [
     "operand_dtype",
     "plan_of",
     "preview",
+    "ranks_of",
     "read_extra",
     "remove_checkpoint",
     "round_as_packed",
@@ -84,6 +88,16 @@ def round_as_packed(model: nn.Module, *, like: nn.Module) -> None:
             format, weight = FORMATS[tensor.packed], model.get_parameter(tensor.name).detach()
             codes, scales = format.pack(weight.to(scale_dtype(tensor)))
             weight.copy_(format.unpack(codes, scales, scales.dtype).view(weight.shape))
+
+
+def ranks_of(model: nn.Module) -> Ranks:
+    """A wrapped model's groups of ranks, by their purpose."""
+    return runtime_of(model).ranks
+
+
+def context_of(model: nn.Module) -> Context:
+    """For a loss that takes the head's place: it lets the ranks that share a sequence share that work too."""
+    return runtime_of(model).context
 
 
 def read_extra(path: Path) -> Any:

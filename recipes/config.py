@@ -219,8 +219,8 @@ class Config(Section):
 
     @property
     def micro_batches(self) -> int:
-        """Of a step, on all ranks."""
-        return self.grad_accum * self.nproc
+        """Of a step, on all ranks. Those that share a sequence share one."""
+        return self.grad_accum * self.nproc // self.backend.context
 
     @property
     def global_batch(self) -> int:

@@ -27,6 +27,15 @@ class SplitMask:
         self.position_ids: Tensor | None = None  # whole, for flash attention to find packed documents by
         self._slices = WeakIdKeyDictionary()
 
+    def __getitem__(self, index: Any) -> "SplitMask":
+        """Gemma 4 cuts its mask down to `logits_to_keep`, which by default leaves all of it."""
+        if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
+            raise PolicyError(
+                f"backend.context is {self.traders.size}, but the model takes a part of its attention mask. "
+                "If the call has logits_to_keep, leave that out. Otherwise use context=1."
+            )
+        return self
+
     def slice_of(self, whole: Tensor, dim: int) -> Tensor:
         """Every block is given the same rotary tables, so they share one slice of each."""
         if whole.requires_grad or self.traders.size == 1:

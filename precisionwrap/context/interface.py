@@ -32,7 +32,7 @@ KNOWN_TENSORS = frozenset(
         "max_length_q",
         "max_length_k",
     }
-    | {"seq_idx", "num_items_in_batch", "shift_labels"}
+    | {"seq_idx", "num_items_in_batch", "labels", "shift_labels"}
 )
 
 
@@ -80,7 +80,11 @@ def _make_mask(implementation: str, own: Callable[..., Any], /, *args: Any, **re
             return splitter.make_mask(implementation, own, request)
     if is_compiling() or args or implementation not in BUILDS_DENSE_MASKS or not _is_packed(request):
         return own(*args, **request)
-    if any(model.running for model in _models) and not _wants_weights() and (ranges := visible_ranges(request)):
+    if (
+        any(model.running for model in _models)
+        and not _wants_weights()
+        and (ranges := visible_ranges(request))
+    ):
         return CompactMask.of(*ranges, torch.bool if implementation == "sdpa" else request["dtype"])
     return own(**request)
 

@@ -95,7 +95,7 @@ class CompactMask(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.detach.default:  # as activation checkpointing does to a block's arguments
+        if _leaves_as_it_is(func, args):
             return cls(args[0].first, args[0].stop, args[0].dtype, args[0]._shared)
         args, kwargs = map_arguments(lambda t: t._dense() if isinstance(t, cls) else t, args, kwargs or {})
         return func(*args, **kwargs)
@@ -111,3 +111,11 @@ class CompactMask(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], dtype: torch.dtype, *_: Any) -> "CompactMask":
         return CompactMask(inner["first"], inner["stop"], dtype, {})
+
+
+def _leaves_as_it_is(func: Any, args: tuple[Any, ...]) -> bool:
+    """Activation checkpointing detaches a block's arguments, and some models take a slice that is all of the mask."""
+    aten = torch.ops.aten
+    if func is aten.slice.Tensor:
+        return func(torch.empty(args[0].shape, device="meta"), *args[1:]).shape == args[0].shape
+    return func in (aten.detach.default, aten.alias.default)

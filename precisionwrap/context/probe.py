@@ -19,7 +19,7 @@ from precisionwrap.context import interface
 from precisionwrap.context.attention import Heads, SplitMask, check_attention
 from precisionwrap.context.masks import Request
 from precisionwrap.context.pieces import Attention
-from precisionwrap.context.split import Layout, Path, Split, map_with_paths, mask_among
+from precisionwrap.context.split import Layout, Path, Split, map_with_paths
 from precisionwrap.context.stand_ins import StandIns
 from precisionwrap.context.trade import Traders
 from precisionwrap.errors import PolicyError
@@ -45,14 +45,20 @@ def find_layout(root: nn.Module, ranks: int, device: torch.device) -> Layout:
     except PolicyError:
         raise
     except Exception as error:
-        cause = str(error)
-        if not isinstance(error, _Unsplittable):
-            cause = f"a trial on a few tokens fails ({type(error).__name__}: {cause.partition(chr(10))[0]})"
         raise PolicyError(
             f"backend.context is {ranks}, but the sequence of {type(modules.unwrapped(root)).__name__} cannot be "
-            f"split: {cause}. Use context=1, and activation checkpointing to save memory."
+            f"split: {_cause_of(error)}. Use context=1, and activation checkpointing to save memory."
         ) from error
     return layout
+
+
+def _cause_of(error: Exception) -> str:
+    if isinstance(error, _Unsplittable):
+        return str(error)
+    first_line = str(error).partition("\n")[0]
+    if _TrialMask.__name__ in first_line:
+        return "it computes with its mask outside transformers' attention interface"
+    return f"a trial on a few tokens fails with {type(error).__name__}: {first_line.rstrip('.')}"
 
 
 def _outline(root: nn.Module) -> Layout:
@@ -101,6 +107,8 @@ class _Probe:
             whole = self._forward(alone)
         if not whole.queries:
             raise _Unsplittable("its blocks make no use of transformers' attention interface")
+        if self._head is not None and not whole.has_loss:
+            raise _Unsplittable("it computes its loss without transformers' loss_function")
         if not all(tensor.isfinite().all() for tensor in tensors_in(whole.output)):
             raise _Unsplittable("a trial on a few tokens gives numbers that are not finite")
         self._require_tokens_apart(alone)
@@ -150,7 +158,7 @@ class _Probe:
         poisoned: list[nn.Module] = []
 
         def poison(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-            if poisoned or mask_among(args, kwargs) is None:
+            if poisoned:
                 return None
             poisoned.append(block)
 
@@ -223,6 +231,7 @@ class _Trial(Split):
         self.ranks = ranks  # of the real split
         self.queries: list[Tensor] = []  # of each call of attention, with its keys
         self.output: Any = None
+        self.has_loss = False  # from the model's `loss_function`
         self.last_hidden_state = torch.empty(0)
 
     def make_mask(self, implementation: str, own: Callable[..., Any], request: Request) -> SplitMask:
@@ -233,6 +242,10 @@ class _Trial(Split):
     def _join(self, output: Any, mask: SplitMask) -> None:
         super()._join(output, mask)
         self.last_hidden_state = output.last_hidden_state
+
+    def _loss(self, own: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        self.has_loss = True
+        return super()._loss(own, *args, **kwargs)
 
     def _refuse(self, cause: str, way_out: str) -> Any:
         if self._call is not None and not self._call.has_mask:

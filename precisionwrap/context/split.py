@@ -50,9 +50,12 @@ class Context:
         finally:
             self._head_takes_whole = False
 
-    def share(self, function: Callable[..., Any], *per_token: Tensor | None) -> Any:
-        """`function(*per_token)`, where each rank computes a slice of the first dimension. Collective."""
-        traders, length = self.traders, len(next(tensor for tensor in per_token if tensor is not None))
+    def share(self, function: Callable[..., Any], *per_token: Any) -> Any:
+        """`function(*per_token)`, of which each rank of the group computes a slice. Collective.
+
+        Every tensor among the arguments and the results has a row for each token.
+        """
+        traders, length = self.traders, len(per_token[0])
         if traders.size == 1 or length < traders.size:
             return function(*per_token)
         results = function(*map_tensors(lambda whole: traders.cut(whole, 0), per_token))
@@ -108,7 +111,8 @@ class Split(Context):
         else:
             undo.callback(vars(module).pop, name)
         entry = functools.partial(_enter, self, method, own, _positional_names(own))
-        vars(module)[name] = functools.update_wrapper(entry, own, updated=())
+        # Trainers read its signature. Annotations are left out, since they may not be picklable.
+        vars(module)[name] = functools.update_wrapper(entry, own, ("__name__", "__doc__"), updated=())
 
     # A forward, from the outside in
 
@@ -257,12 +261,14 @@ class Split(Context):
         return (self.traders.cut(args[0], 1), *args[1:]), kwargs
 
     @torch_private.never_compiled
-    def _loss(
+    def _loss(self, own: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        is_cut = self._call is not None and self._call.logits_are_cut
+        return self._loss_of_slices(own, *args, **kwargs) if is_cut else own(*args, **kwargs)
+
+    def _loss_of_slices(
         self, own: Callable[..., Tensor], /, logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         """The whole batch's loss, from this rank's slice of the logits."""
-        if self._call is None or not self._call.logits_are_cut:
-            return own(logits, labels, *args, **kwargs)
         ignored, traders = kwargs.get("ignore_index", -100), self.traders
         targets = kwargs.get("shift_labels")
         if targets is None:  # Shift before cutting: a slice's last token predicts the next slice's first.

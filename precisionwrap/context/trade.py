@@ -88,7 +88,8 @@ def _all_to_all(outgoing: list[Tensor], shapes: list[list[int]], group: Group) -
     flat_out, flat_in = outgoing[0].new_empty(sum(sizes_out)), outgoing[0].new_empty(sum(sizes_in))
     for place, part in zip(flat_out.split(sizes_out), outgoing, strict=True):
         place.view(part.shape).copy_(part)
-    dist.all_to_all_single(flat_in, flat_out, sizes_in, sizes_out, group.group)
+    wire = torch.uint8 if flat_out.dtype == torch.bool else flat_out.dtype
+    dist.all_to_all_single(flat_in.view(wire), flat_out.view(wire), sizes_in, sizes_out, group.group)
     return [place.view(shape) for place, shape in zip(flat_in.split(sizes_in), shapes, strict=True)]
 
 

@@ -38,7 +38,10 @@ class Batch:
 
 @dataclass(frozen=True)
 class Collator:
-    """Makes batches. On an accelerator their widths are rounded up, though never past `max_width`."""
+    """Makes batches. On an accelerator their widths are rounded up, though never past `max_width`.
+
+    `world` is the ranks that each read another share of the data.
+    """
 
     pad_id: int
     world: Group

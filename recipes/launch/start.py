@@ -54,7 +54,7 @@ def run_job(recipe: Recipe, config: Config) -> None:
         except torch.OutOfMemoryError as error:
             raise RecipeError(
                 f"{brief(error)} Lower batch_size and raise grad_accum, or use activations=recompute "
-                "or policy=bf16_sr."
+                "or policy=bf16_sr. If one row is too long for a rank, set backend.context."
             ) from error
     if stop.mine:
         raise Stopped(

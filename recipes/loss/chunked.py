@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.tools import plan_of
+from precisionwrap.tools import context_of, plan_of
 from recipes.data.batches import Batch, Collator
 from recipes.loss.cross_entropy import Squash, cross_entropy
 from recipes.loss.probes import padding_matters, sequence, shifts_labels
@@ -55,20 +55,27 @@ class ChunkedLoss:
         squash = self.squash
         if squash is None:
             return self._forward(model, batch).loss
+        context = context_of(model)
         means: list[Tensor] = []
 
         def head(hidden: Tensor) -> Tensor:
-            hidden = hidden.flatten(0, -2).index_select(0, batch.predictors)
+            hidden = hidden.flatten(0, -2)
             weight, bias = self._head.weight, self._head.bias
+
+            def score(predictors: Tensor, targets: Tensor) -> Tensor:
+                chosen = hidden.index_select(0, predictors)
+                return cross_entropy(chosen, weight, bias, targets, squash, self._head_is_unrounded)
+
+            # Ranks that share a sequence take equally many targets, wherever in it those lie.
             with torch.autocast(hidden.device.type, enabled=False) if self._head_is_kept else nullcontext():
-                losses = cross_entropy(hidden, weight, bias, batch.targets, squash, self._head_is_unrounded)
+                losses = context.share(score, batch.predictors, batch.targets)
             # Shaped as logits are, since the model may go on to scale or slice it.
             means.append(losses.mean().view(1, 1, 1))
             return means[0]
 
         # The loss is made from the very tensor that the head returned. A head that is sharded on its own
         # gathers its weight for backward when that tensor's gradient arrives.
-        with self._standing_in(head, loss=lambda logits: means[0].sum()):
+        with context.whole_head(), self._standing_in(head, loss=lambda logits: means[0].sum()):
             return self._forward(model, batch).loss
 
     @torch.no_grad()

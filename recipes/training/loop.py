@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import precisionwrap as pw
+from precisionwrap.tools import ranks_of
 from recipes.data.batches import Batch, Collator, Row, count_targets, count_tokens
 from recipes.export.best import BestModel
 from recipes.job import Job
@@ -40,7 +41,9 @@ class Loop:
 
     def __init__(self, job: Job, model: nn.Module, loss: ChunkedLoss, optimizer: Any) -> None:
         self.job, self.model, self.loss, self.optimizer = job, model, loss, optimizer
-        self.collate = Collator(job.data.pad_id, job.world, job.config.batch_size, job.data.max_width)
+        self.collate = Collator(
+            job.data.pad_id, ranks_of(model).data, job.config.batch_size, job.data.max_width
+        )
         self._saver = Saver(job, model, optimizer)
         self._best = BestModel(job, model) if job.config.keep_best else None
         self._count_flops = FlopCounter(model)
@@ -125,7 +128,7 @@ class Loop:
         outcome = optimizer.last_step
         metrics = {
             "step": step,
-            "loss": report.loss,
+            "loss": report.loss / config.backend.context,  # every rank of a context group has the whole
             "grad_norm": outcome.grad_norm,
             "lr": rate,
             "tokens_per_second": sum(map(count_tokens, rows)) / seconds,
@@ -183,7 +186,8 @@ class Loop:
         self.model.train()
         if self.job.stop.agreed:
             return None
-        return exact_sum(world.stack(torch.stack(sums).float()).flatten().tolist()) / count_targets(rows)
+        everyones = ranks_of(self.model).data.stack(torch.stack(sums).float())
+        return exact_sum(everyones.flatten().tolist()) / count_targets(rows)
 
     def _held_out(self, when: str) -> float | None:
         held_out = self.job.data.held_out

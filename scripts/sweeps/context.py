@@ -19,7 +19,7 @@ from precisionwrap.ranks.group import Group
 from precisionwrap.ranks.startup import connect
 from scripts.benchmarks.common import say
 from tests.architectures import Unsupported, causal_lm_types, tiny_causal_lm
-from tests.context.cases import KINDS, batch, errors, plain_result, split
+from tests.context.cases import KINDS, batch, errors, plain_result
 
 TOLERANCE = 1e-5
 RIGHT, WRONG, CRASHED = "right", "WRONG", "CRASHED"
@@ -32,11 +32,11 @@ def outcome(model_type: str, backend: str, world: Group) -> tuple[str, str]:
     except Unsupported:
         return "cannot be made tiny", ""
     try:
-        wrapped = split(model, backend, world.size)
+        wrapped = pw.wrap_model(model, "fp32", pw.BackendConfig(backend, context=world.size))
     except pw.PolicyError as error:
         return "refused", str(error)
     try:
-        worst = max(world.gather(largest_error(wrapped, model, world)))
+        worst = max(world.gather(largest_error(wrapped, tiny_causal_lm(model_type), world)))
     except Exception as error:
         return CRASHED, f"{type(error).__name__}: {error}"
     return RIGHT if worst <= TOLERANCE else WRONG, f"{worst:.1e}"

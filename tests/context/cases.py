@@ -56,7 +56,10 @@ def plain_result(model, batches):
     model = copy.deepcopy(model).to(DEVICE)
     losses = [model(**inputs).loss for inputs in batches]
     torch.stack(losses).mean().backward()
-    grads = {name: param.grad for name, param in model.named_parameters() if param.grad is not None}
+    grads = {}
+    for name, param in model.named_parameters():
+        if param.requires_grad:
+            grads[name] = torch.zeros_like(param) if param.grad is None else param.grad
     return [loss.item() for loss in losses], grads
 
 
@@ -65,7 +68,7 @@ def result(wrapped, inputs):
     loss = wrapped(**inputs).loss
     loss.backward()
     grads = pw.full_grads(wrapped)
-    return loss.item(), {name: grad.to(DEVICE) for name, grad in grads.items() if grad is not None}
+    return loss.item(), {name: grad.to(DEVICE) for name, grad in grads.items()}
 
 
 def errors(wrapped, model, kind, **extra):
@@ -75,3 +78,18 @@ def errors(wrapped, model, kind, **extra):
     losses, expected = plain_result(model, batches)
     loss, grads = result(wrapped, batches[index])
     return abs(loss / losses[index] - 1), distance(grads, expected)
+
+
+def saved_bytes(wrapped, inputs):
+    """What autograd keeps of one forward, by whole storages, and without the weights."""
+    weights = {param.untyped_storage().data_ptr() for param in wrapped.parameters()}
+    saved = {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss = wrapped(**inputs).loss
+    loss.backward()
+    return sum(storage.nbytes() for address, storage in saved.items() if address not in weights)

@@ -207,6 +207,8 @@ def test_what_shards_cannot_do_is_refused_at_the_start(backend, tmp_path):
     trainer.callbacks.append(callbacks.StochasticWeightAveraging(0.1))
     with pytest.raises(pw.PolicyError, match='backend="ddp"'):
         trainer.fit(helpers().Regressor(), helpers().loader(0))
+    with pytest.raises(pw.PolicyError, match="cannot honour backend.context"):
+        fit("Regressor", tmp_path, "fp32", pw.BackendConfig(backend, context=2))
     module, trainer = fit("Regressor", tmp_path, "fp32", backend, limit_train_batches=1)
     assert_identical(module.state_dict(), pw.full_state_dict(module))
     with pytest.raises(pw.PolicyError, match=r"Rank 0 has \[2\] prediction batches and rank 1 has \[1\]"):

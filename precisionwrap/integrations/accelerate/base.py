@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from precisionwrap.errors import PolicyError
 from precisionwrap.integrations import requirements
+from precisionwrap.integrations.accelerate.groups import GroupedAccelerator, refuse_dispatching
 from precisionwrap.integrations.session import Session
 from precisionwrap.internals import torch_private
 from precisionwrap.optim.optimizer import WrappedOptimizer
@@ -36,6 +37,7 @@ def start_session(
     with world.together():
         policy, backend = load_policy(policy), read_backend(backend, world.size)
         requirements.refuse_reproducible(policy, caller)
+        refuse_dispatching(accelerator, backend.context)
         way_out = f"Give the mesh every rank, and on CPUs {to_use_cpus}."
         requirements.require_same_ranks(world, accelerator.device, accelerator.num_processes, way_out)
     return Session(policy, backend, world, optimizers, mesh)
@@ -53,6 +55,8 @@ class SessionAccelerator(Accelerator):
             own = type(accelerator)
             accelerator.__class__ = cls if own is Accelerator else type(own.__name__, (cls, own), {})
         accelerator.session, accelerator.native_amp, accelerator.scaler = session, False, None
+        if session.backend.context > 1:
+            GroupedAccelerator.form_groups(accelerator, session.backend.context)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         steps = self.gradient_accumulation_steps  # Trainer sets it to 1, and divides by itself

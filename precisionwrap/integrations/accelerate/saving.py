@@ -57,7 +57,8 @@ class SavingAccelerator(SessionAccelerator):
             return StateFolder(Path(output_dir))
         folder = folders.numbered(self.project_dir, self.save_iteration)
         # Each rank looks for its own file, since another may have begun this very save.
-        if (folder.path / f"{RNG_STATE_NAME}_{self.process_index}.pkl").exists() and not folder.is_cut_short:
+        own_file = folder.path / f"{RNG_STATE_NAME}_{self.state.process_index}.pkl"
+        if own_file.exists() and not folder.is_cut_short:
             raise CheckpointError(
                 f"{folder.path} exists already. Set accelerator.project_configuration.iteration to the number "
                 "that this run's saves go on from."

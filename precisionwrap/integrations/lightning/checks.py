@@ -20,6 +20,14 @@ def check_policy(policy: Policy) -> None:
         )
 
 
+def check_backend(backend: BackendConfig) -> None:
+    if backend.context > 1:
+        raise PolicyError(
+            "PolicyStrategy cannot honour backend.context: Lightning's samplers and metrics go by rank, and would "
+            "count each sequence several times. Use wrap_trainer, wrap_accelerator or a loop of your own."
+        )
+
+
 def check_clipping(trainer: Any, policy: Policy) -> None:
     """Lightning's clipping holds where it is set, so a limit of the policy's own must agree with it."""
     theirs, ours = trainer.gradient_clip_val, policy.clip.max_norm

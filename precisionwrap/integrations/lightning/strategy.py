@@ -117,6 +117,7 @@ class PolicyStrategy(DDPStrategy):
             world, self.root_device, self.world_size, "Set devices and num_nodes to match."
         )
         asked = read_backend(self._backend, world.size)
+        checks.check_backend(asked)
         if self._wrapping is None:
             return choose_backend(asked, self.lightning_module, policy, world)
         before, backend = self._wrapping.settings

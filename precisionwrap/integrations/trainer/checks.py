@@ -45,6 +45,14 @@ def refuse_other_owners(trainer: Any) -> None:
             raise PolicyError(f"{cause}, which wrap_trainer cannot honour. {way_out}")
 
 
+def refuse_unsplittable(trainer: Any, context: int) -> None:
+    if context > 1 and getattr(trainer.args, "train_sampling_strategy", None) == "batch_rebalance":
+        raise PolicyError(
+            f"batch_rebalance gives every rank another batch, but with backend.context={context} the ranks of a "
+            'group need the same. Set train_sampling_strategy to "random" or "group_by_length".'
+        )
+
+
 def agreed_max_norm(policy: Policy, max_grad_norm: float | None) -> float:
     """Trainer's setting holds under `auto`. The policy's own holds if Trainer's is the default, or agrees."""
     theirs = max_grad_norm if max_grad_norm and max_grad_norm > 0 else math.inf

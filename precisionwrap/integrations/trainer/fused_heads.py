@@ -5,9 +5,10 @@ the hidden states that it is given. Its distillation kernel returns fp32 sums as
 call the head.
 """
 
+import functools
 import sys
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -47,36 +48,51 @@ def refuse_unhonoured(trainer: Any, policy: Policy) -> None:
             raise PolicyError(f"keep_fp32.outputs is set, but {cause}. {way_out}")
 
 
-def widen_trl_kernel(model: nn.Module) -> None:
-    """Have trl's kernel give this wrapped model fp32 logits, if the policy gives them to its head."""
+def adapt_trl_kernel(model: nn.Module) -> None:
+    """Have trl's kernel treat this wrapped model as its head would be treated.
+
+    It gives fp32 logits if the policy gives them to the head, and ranks that share a sequence share its tokens.
+    """
     runtime, head = runtime_of(model), output_head(modules.unwrapped(model))
     layers = set() if head is None else set(head.modules())  # peft may have put the real one inside
     is_kept = not layers.isdisjoint(runtime.plan.kept)
-    if not is_kept and layers.isdisjoint(runtime.plan.fp32_outputs):
-        return
+    gives_fp32 = is_kept or not layers.isdisjoint(runtime.plan.fp32_outputs)
     utils = sys.modules.get(_TRL_MODULE)
-    if not hasattr(utils, _TRL_KERNEL):
+    if gives_fp32 and not hasattr(utils, _TRL_KERNEL):
         raise PolicyError(
             f"keep_fp32 names the model's head, but this trl has no {_TRL_MODULE}.{_TRL_KERNEL}, through which "
             "its losses are given fp32 logits. Install trl 1.20, or take the head out of keep_fp32."
         )
-    if not isinstance(kernel := getattr(utils, _TRL_KERNEL), _WideningKernel):
-        setattr(utils, _TRL_KERNEL, kernel := _WideningKernel(kernel))
-    kernel.head_is_kept[runtime] = is_kept
+    if hasattr(utils, _TRL_KERNEL) and (gives_fp32 or runtime.ranks.context.size > 1):
+        if not isinstance(kernel := getattr(utils, _TRL_KERNEL), _AdaptedKernel):
+            setattr(utils, _TRL_KERNEL, kernel := _AdaptedKernel(kernel))
+        kernel.heads[runtime] = _Head(gives_fp32, is_kept)
 
 
-class _WideningKernel:
+class _Head(NamedTuple):
+    gives_fp32: bool
+    is_kept: bool
+
+
+class _AdaptedKernel:
     """Stands in for trl's kernel. Unless one of the models that it knows is running, it changes nothing."""
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
-        self.head_is_kept: weakref.WeakKeyDictionary[Runtime, bool] = weakref.WeakKeyDictionary()
+        self.heads: weakref.WeakKeyDictionary[Runtime, _Head] = weakref.WeakKeyDictionary()
 
     def apply(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Any:
-        is_kept = next((kept for runtime, kept in self.head_is_kept.items() if runtime.running), None)
-        if is_kept is None:
+        """Every tensor in `rest`, such as the labels, has a row for each token, and so has every result."""
+        runtime = next((runtime for runtime in self.heads if runtime.running), None)
+        if runtime is None:
             return self._kernel.apply(hidden, weight, bias, *rest)
-        dtype = torch.float32 if is_kept else operand_dtype(weight)
+        score = functools.partial(self._score, self.heads[runtime], weight, bias)
+        return runtime.context.share(score, hidden, *rest)
+
+    def _score(self, head: _Head, weight: Tensor, bias: Tensor | None, hidden: Tensor, *rest: Any) -> Any:
+        if not head.gives_fp32:
+            return self._kernel.apply(hidden, weight, bias, *rest)
+        dtype = torch.float32 if head.is_kept else operand_dtype(weight)
         bias = None if bias is None else bias.to(dtype)
         # The kernel widens the weight to match, a slice at a time.
         with torch.autocast(hidden.device.type, enabled=False):

@@ -44,7 +44,7 @@ class PolicyTrainer(Trainer):
         remove_autocast(self.model)
         session.wrap_model(self.model, optimizers=[] if self.optimizer is None else [self.optimizer])
         trl.wrap_reference(self, session)
-        trl.honour_fp32_heads(self)
+        trl.adapt_fused_heads(self)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         world = self._policy_session.world
@@ -60,6 +60,14 @@ class PolicyTrainer(Trainer):
     def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         self._policy_wrap()
         return model
+
+    # Counting. The ranks of a context group share one batch.
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self._policy_session.backend.context
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        return super().floating_point_ops(inputs) // self._policy_session.backend.context
 
     # Clipping
 

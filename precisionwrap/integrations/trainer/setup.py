@@ -1,5 +1,6 @@
 """Putting a built Trainer under a policy."""
 
+import functools
 from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
@@ -48,6 +49,7 @@ def put_under_policy(
     session.backend = choose_backend(session.backend, trainer.model, policy, world, mesh)
     with world.together():
         checks.agreed_max_norm(policy, trainer.args.max_grad_norm)
+        checks.refuse_unsplittable(trainer, session.backend.context)
         trl.refuse_unsupported(trainer, policy, session.backend)
 
     # PolicyTrainer goes between the user's class and Trainer, so what a subclass overrides still comes first.
@@ -56,6 +58,9 @@ def put_under_policy(
     trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
     trainer._policy_session = session
     TrainerAccelerator.take_over(trainer.accelerator, session)
+    trainer.gather_function = functools.partial(  # Trainer has taken the plain accelerator's
+        trainer.accelerator.gather_for_metrics, use_gather_object=trainer.args.eval_use_gather_object
+    )
     if (
         policy.update_in_backward
         and policy.clip.max_growth

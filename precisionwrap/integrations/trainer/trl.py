@@ -14,6 +14,7 @@ from precisionwrap.runtime.runtime import is_wrapped, runtime_of
 from precisionwrap.wrap import wrap
 
 SUPPORTED = ">=1.20,<2"
+_FOLLOW_A_SPLIT = ("SFTTrainer", "DPOTrainer")  # the others sample, or pair up rows, on each rank
 _REFERENCE_COLUMN = re.compile(r"ref(erence)?_(\w+_)?logps")
 
 
@@ -28,6 +29,13 @@ def refuse_unsupported(trainer: Any, policy: Policy, backend: BackendConfig) -> 
     require_version(
         "trl", SUPPORTED, type(trainer), ["_precompute_ref_logps"] if precomputes(trainer) else []
     )
+    trls = next(cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl."))
+    if backend.context > 1 and (trls not in _FOLLOW_A_SPLIT or precomputes(trainer)):
+        what = "precompute_ref_log_probs" if trls in _FOLLOW_A_SPLIT else trls
+        raise PolicyError(
+            f"{what} cannot honour backend.context, under which several ranks share one batch. Of trl's trainers, "
+            f"{' and '.join(_FOLLOW_A_SPLIT)} can, without precompute_ref_log_probs. Or use context=1."
+        )
     if getattr(trainer.args, "use_transformers_continuous_batching", False):
         raise PolicyError(
             "use_transformers_continuous_batching casts the model and runs it outside the policy. Turn it off."
@@ -52,11 +60,11 @@ def wrap_reference(trainer: Any, session: Session) -> None:
             )
 
 
-def honour_fp32_heads(trainer: Any) -> None:
+def adapt_fused_heads(trainer: Any) -> None:
     if _is_trls(trainer):
         for model in (trainer.model, getattr(trainer, "ref_model", None)):
             if model is not None:
-                fused_heads.widen_trl_kernel(model)
+                fused_heads.adapt_trl_kernel(model)
 
 
 def precomputes(trainer: Any) -> bool:
