@@ -175,9 +175,12 @@ def data_split(model: nn.Module) -> tuple[int, int]:
 def _refuse_wrapped(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise PolicyError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
-    if any(map(registry.was_wrapped, model.parameters())) or any(
-        isinstance(m, WrappedModel) for m in model.modules()
-    ):
+    # FSDP2 puts another parameter in a weight's place, so a second model that still holds it would train it apart.
+    is_taken = any(
+        registry.was_wrapped(param) or (param.requires_grad and registry.replaced_name(param))
+        for param in model.parameters()
+    )
+    if is_taken or any(isinstance(module, WrappedModel) for module in model.modules()):
         raise PolicyError(
             "This model, or a part of it, is already wrapped. Call wrap_model once; "
             "for another policy or backend, build the model again."

@@ -135,3 +135,12 @@ def test_describe_counts_a_sum_over_micro_batches():
     *_, alone, summed = pw.describe(pw.wrap_model(Dot([1.0] * 8), "bf16_master24")).splitlines()
     assert "9.0 bytes" in alone and summed.startswith("with several micro-batches a step: 13.0 bytes")
     assert "several micro-batches" not in pw.describe(pw.wrap_model(Dot([1.0] * 8), "bf16_sr"))
+
+
+@on_ranks("ddp", "fsdp2")
+def test_two_models_cannot_share_a_trainable_weight(backend):
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    second.weight = first.weight
+    pw.wrap_model(first, "fp32", backend)
+    with pytest.raises(pw.PolicyError, match="already wrapped"):
+        pw.wrap_model(second, "fp32", backend)

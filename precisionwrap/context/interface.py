@@ -71,7 +71,7 @@ def install() -> None:
         def get_interface(self: Any, *args: Any, **kwargs: Any) -> Attention:
             return functools.partial(_attend, look_up(self, *args, **kwargs))
 
-        AttentionInterface.get_interface = get_interface  # type: ignore[method-assign]
+        AttentionInterface.get_interface = get_interface
 
 
 def _make_mask(implementation: str, own: Callable[..., Any], /, *args: Any, **request: Any) -> Any:

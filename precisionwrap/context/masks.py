@@ -94,7 +94,7 @@ class CompactMask(Tensor):
         return self._shared["dense"]
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if _leaves_as_it_is(func, args):
             return cls(args[0].first, args[0].stop, args[0].dtype, args[0]._shared)
         args, kwargs = map_arguments(lambda t: t._dense() if isinstance(t, cls) else t, args, kwargs or {})

@@ -58,7 +58,7 @@ class StandIns(torch_private.DispatchMode):
             with self:
                 yield
 
-    def _replace_tensors(self, module: nn.Module, undo: ExitStack) -> None:
+    def _replace_tensors(self, module: Any, undo: ExitStack) -> None:
         device, params = self._values.device, torch_private.parameters_of(module)
         if hasattr(module, "out_features") and any(
             p is not None and is_quantised(p) for p in params.values()

@@ -17,6 +17,7 @@ TESTS = {
     "backends": "tests/backends",
     "the rest of the library": "tests --ignore-glob 'tests/*/*' --ignore tests/test_install.py",
     "checkpoints": "tests/checkpoint",
+    "long context and packed bases": "tests/context tests/packed",
     "recipes": "tests/recipes",
     "trainers": "tests/integrations",
 }
@@ -145,6 +146,15 @@ PARTS = {
             "-m scripts.benchmarks.packed kernel time memory",
             "--hidden 2048 --layers 4 --tokens 512 4096",
             "--hidden 128 --layers 1 --tokens 16 --rounds 2",
+        ),
+    ),
+    "context": Part(
+        "Packed rows beside a dense mask",
+        90,
+        benchmark(
+            "-m scripts.benchmarks.context packing",
+            "--policy bf16_sr --hidden 2048 --tokens 16384 --document 2048",
+            "--hidden 128 --layers 1 --tokens 256 --document 64 --rounds 2",
         ),
     ),
     "float8": Part("Compiled float8", 300, presets("fp8 torchao --compile")),
