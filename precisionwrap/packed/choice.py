@@ -16,8 +16,8 @@ from precisionwrap.plan.quantised import is_quantised
 from precisionwrap.plan.units import repeated_blocks
 from precisionwrap.policy import BackendConfig, Policy, fields
 
-# Parameters with a matrix's shape that are added or looked up, such as experts' biases and Mamba's decay rates.
-_NOT_MULTIPLIED = re.compile(r"bias|table|embed|^A_log$")
+# Parameters with a matrix's shape that no matrix product uses, such as experts' biases and Mamba's decay rates.
+_NOT_MULTIPLIED = re.compile(r"bias|table|embed|scale|^(A_log|D)$")
 _OTHER_LAYERS = (nn.Conv1d, nn.ConvTranspose1d, nn.RNNBase)
 _GATE = re.compile(r"gat(e|ing)(?!_up|_proj)")
 

@@ -23,7 +23,8 @@ _GPT2 = hf.GPT2Config(
     resid_pdrop=0, embd_pdrop=0, attn_pdrop=0,
 )  # fmt: skip
 CASES = {
-    "lora": (_LLAMA, {"target_modules": "all-linear"}),
+    "lora": (_LLAMA, {"target_modules": ["up_proj", "down_proj"]}),
+    "all linear": (_LLAMA, {"target_modules": "all-linear"}),
     "dora": (_LLAMA, _QV | {"use_dora": True}),
     "conv1d": (_GPT2, {"fan_in_fan_out": True}),
     "experts": (_MIXTRAL, _QV),

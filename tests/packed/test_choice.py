@@ -19,6 +19,8 @@ from tests.helpers import on_ranks
 from tests.packed.models import PACKED, WEIGHTS, adapted, base, blocks, policy, train
 from tests.zoo import llama
 
+pytestmark = pytest.mark.sweep
+
 
 def outcomes(model, config=None, **overrides):
     """For each frozen weight, its format or why it has none."""

@@ -26,6 +26,8 @@ from tests.packed.models import (
     train,
 )
 
+pytestmark = pytest.mark.sweep
+
 BYTES = {("nf4", "bfloat16"): 34, ("nf4", "float32"): 36, ("int8", "bfloat16"): 66, ("int8", "float32"): 68}
 
 
@@ -38,7 +40,6 @@ def without_base(model):
     return model
 
 
-@pytest.mark.sweep
 @on_ranks(("fsdp2", 3), ("fsdp1", 3), "ddp", "single", form=["nf4", "int8"], dtype=["bfloat16", "float32"])
 def test_a_rank_reads_and_holds_only_its_share_of_the_files(backend, form, dtype, tmp_path):
     on_rank_0(base("experts", getattr(torch, dtype)).save_pretrained, tmp_path)
@@ -78,7 +79,6 @@ def test_a_function_or_rank_0_gives_the_values_and_the_originals_are_freed(backe
     assert_identical(pw.wrap_model(empty, policy(), backend, weights=fill).state_dict(), expected)
 
 
-@pytest.mark.sweep
 @on_ranks(how=["keep", "recompute"])
 def test_one_block_is_widened_at_a_time_and_none_between_passes(backend, how):
     model = adapted()

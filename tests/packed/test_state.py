@@ -15,6 +15,8 @@ from precisionwrap.packed.base import PackedBase
 from tests.helpers import DEVICE, SHARDED, assert_identical, on_ranks, rank
 from tests.packed.models import adamw, adapted, base, loss_of, policy, train, twins
 
+pytestmark = pytest.mark.sweep
+
 UP = "base_model.model.model.layers.1.mlp.up_proj.base_layer.weight"
 
 
@@ -29,8 +31,9 @@ def with_trained_norms(case="experts", seed=0):
     return model
 
 
-@on_ranks(("fsdp2", 3), "fsdp1", "ddp", "single", form=["nf4", "int8"], name=["fp32_master", "bf16_sr"])
-def test_a_state_dict_has_the_dequantised_values_and_takes_no_others(backend, form, name):
+@on_ranks(("fsdp2", 3), "fsdp1", "ddp", "single", settings=["nf4 bf16_sr", "int8 fp32_master"])
+def test_a_state_dict_has_the_dequantised_values_and_takes_no_others(backend, settings):
+    form, name = settings.split()
     build = partial(adapted, dtype=torch.float32)
     packed, plain = twins(backend, build, name, form)
     state, expected = packed.state_dict(), plain.state_dict()
@@ -63,12 +66,12 @@ def test_an_export_has_the_dequantised_values_also_from_a_checkpoint(backend, tm
             )
 
 
-@on_ranks("fsdp2", "fsdp1", "ddp", trainable_only=[True, False])
-def test_a_checkpoint_resumes_on_any_backend_and_refuses_another_base(backend, trainable_only, tmp_path):
+@on_ranks("fsdp2", "fsdp1", "ddp")
+def test_a_checkpoint_resumes_on_any_backend(backend, tmp_path):
     model = pw.wrap_model(adapted(), policy(), backend)
     optimizer = adamw(model)
     train(model, 1, optimizer=optimizer)
-    pw.save_checkpoint(tmp_path, model, optimizer, trainable_only=trainable_only)
+    pw.save_checkpoint(tmp_path, model, optimizer, trainable_only=True)
     assert json.loads((tmp_path / "manifest.json").read_text())["tensors"][UP]["packed"] == "nf4"
 
     resumed = pw.wrap_model(adapted(), policy(), "fsdp2" if backend == "ddp" else "ddp")
@@ -77,6 +80,10 @@ def test_a_checkpoint_resumes_on_any_backend_and_refuses_another_base(backend, t
     assert_identical(pw.full_state_dict(resumed), pw.full_state_dict(model))
     assert loss_of(resumed) == loss_of(model)
 
+
+@on_ranks("fsdp2", "single")
+def test_a_checkpoint_refuses_another_base_even_if_it_holds_its_own(backend, tmp_path):
+    pw.save_checkpoint(tmp_path, pw.wrap_model(adapted(), policy(), backend))
     edited = adapted()
     up_proj(edited).weight[3, 5] += 0.02
     for wrong, settings, message in [

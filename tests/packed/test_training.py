@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.device_mesh import init_device_mesh
@@ -29,17 +30,17 @@ from tests.packed.models import (
     twins,
 )
 
+pytestmark = pytest.mark.sweep
+
 LAYOUTS = [("single", 1), *((backend, size) for backend in DISTRIBUTED for size in (1, 2, 3))]
 
 
-@pytest.mark.sweep
-@on_ranks(*LAYOUTS, model=["lora", "dora", "conv1d", "experts", "one block"], form=["nf4", "int8"])
+@on_ranks(*LAYOUTS, model=["all linear", "dora", "conv1d", "experts", "one block"], form=["nf4", "int8"])
 def test_training_gives_the_bits_of_the_dequantised_model(backend, model, form):
     packed, plain = twins(backend, partial(adapted, model), form=form)
     assert_identical(train(packed), train(plain))
 
 
-@pytest.mark.sweep
 @on_ranks("single", "ddp", "fsdp2")
 def test_adapters_on_the_experts_may_parametrize_a_packed_weight(backend):
     assert_identical(*map(train, twins(backend, partial(adapted, "adapted experts"))))
@@ -56,7 +57,6 @@ SETTINGS = {
 }
 
 
-@pytest.mark.sweep
 @on_ranks(settings=SETTINGS)
 def test_so_does_any_policy_with_files_of_any_dtype(backend, settings):
     dtype, name, overrides = SETTINGS[settings]
@@ -90,7 +90,6 @@ def checkpointed(how):
     return model
 
 
-@pytest.mark.sweep
 @on_ranks(how=["reentrant", "non-reentrant", "selective", "inside the blocks", "wrappers"])
 def test_activation_checkpointing_widens_each_block_twice_a_step(backend, how):
     packed, plain = twins(backend, partial(checkpointed, how))
@@ -100,28 +99,37 @@ def test_activation_checkpointing_widens_each_block_twice_a_step(backend, how):
     assert [block for event, block in seen if event == "widen"] == 2 * [0, 1, 2, 2, 1, 0]
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up_proj, self.adapter = nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.up_proj(self.adapter(x)).tanh()
+
+
 @pytest.mark.slow
-@pytest.mark.sweep
 @on_ranks(how=["forward", "module", "whole model"])
 def test_compiled_blocks_share_one_graph(backend, how):
-    torch._dynamo.reset()
-    results, counts = [], []
-    for form in ("nf4", None):
-        counter = CompileCounterWithBackend("aot_eager")
-        model = dequantise(adapted()) if form is None else adapted()
-        for index, block in enumerate(blocks(model)):
-            if how == "forward":
-                block.forward = torch.compile(block.forward, backend=counter, fullgraph=True)
-            elif how == "module":
-                blocks(model)[index] = torch.compile(block, backend=counter)
-        model = pw.wrap_model(model, policy(form=form), backend)
-        if how == "whole model":
-            model.compile(backend=counter)
-        results.append(train(model))
-        counts.append(counter.frame_count)
+    def run(form):
         torch._dynamo.reset()
-    assert_identical(*results)
-    assert counts[0] == counts[1] if how != "whole model" else counts[0] > 0
+        torch.manual_seed(0)
+        compiler, layers = CompileCounterWithBackend("aot_eager"), nn.Sequential(Block(), Block(), Block())
+        model = nn.Sequential(layers) if form else dequantise(nn.Sequential(layers))
+        for index, block in enumerate(layers if form else ()):
+            if how == "forward":
+                block.forward = torch.compile(block.forward, backend=compiler, fullgraph=True)
+            elif how == "module":
+                layers[index] = torch.compile(block, backend=compiler)
+        model = pw.wrap_model(model, policy("fp32", form), backend)
+        if form and how == "whole model":
+            model.compile(backend=compiler)
+        x = torch.randn(2, 8, device=DEVICE, requires_grad=True)
+        return train(model, loss=lambda model, step: model(x * 2).sum()), compiler.frame_count
+
+    (got, graphs), (expected, _) = run("nf4"), run(None)
+    assert_identical(got, expected)
+    assert graphs > 0 if how == "whole model" else graphs == 1
 
 
 @pytest.mark.slow
@@ -134,19 +142,13 @@ def test_a_hybrid_mesh_shards_within_each_replica(backend, tmp_path):
     pw.load_checkpoint(tmp_path, pw.wrap_model(adapted(), policy(), "ddp"))
 
 
-@pytest.mark.sweep
-@on_ranks(*SHARDED, config=["zero2", "inner units", "unused params"])
+@on_ranks(*SHARDED, config=["zero2", "inner units"])
 def test_the_backends_options_change_nothing(backend, config):
-    options = {
-        "zero2": {"shard": "zero2"},
-        "inner units": {"units": ["*.mlp"]},
-        "unused params": {"unused_params": True},
-    }
+    options = {"zero2": {"shard": "zero2", "unused_params": True}, "inner units": {"units": ["*.mlp"]}}
     packed, plain = twins({"name": backend, **options[config]})
     assert_identical(train(packed), train(plain))
 
 
-@pytest.mark.sweep
 @on_ranks()
 def test_generating_scoring_without_the_adapter_and_averaging(backend):
     def run(model):
@@ -170,7 +172,6 @@ def test_generating_scoring_without_the_adapter_and_averaging(backend):
     assert_identical(*map(run, twins(backend)))
 
 
-@pytest.mark.sweep
 @on_ranks(inner=["plain", "checkpointed"])
 def test_a_loss_may_start_inside_a_block(backend, inner):
     def loss(model, step):
