@@ -149,6 +149,16 @@ def test_the_backends_options_change_nothing(backend, config):
     assert_identical(train(packed), train(plain))
 
 
+@on_ranks(*DISTRIBUTED)
+def test_ranks_may_share_each_sequence(backend):
+    def loss(model, step):
+        ids = torch.arange(3 + step, 19 + step, device=DEVICE).view(2, 8)  # the same on both ranks
+        return model(input_ids=ids, labels=ids, use_cache=False).loss
+
+    models = twins({"name": backend, "context": 2}, partial(checkpointed, "non-reentrant"))
+    assert_identical(*(train(model, loss=loss) for model in models))
+
+
 @on_ranks()
 def test_generating_scoring_without_the_adapter_and_averaging(backend):
     def run(model):
