@@ -13,7 +13,7 @@ from precisionwrap.errors import PolicyError
 from precisionwrap.internals import torch_private
 from precisionwrap.internals.nested import tensors_in
 from precisionwrap.model_libraries import torchao
-from precisionwrap.optim import granularity
+from precisionwrap.optim import granularity, strays
 from precisionwrap.policy import Policy
 from precisionwrap.runtime import registry
 from precisionwrap.runtime.runtime import Runtime
@@ -143,6 +143,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             runtimes[runtime] = None
         else:
             refuse_stale(param)
+            strays.refuse_scaled_gradient(optimizer, param)
     for runtime in runtimes:
         if cause := why_wrapper_is_needed(runtime.policy):
             backward = ", and call `optimizer.backward(loss)`" if runtime.policy.loss_scale else ""

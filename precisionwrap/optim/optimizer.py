@@ -19,7 +19,7 @@ from precisionwrap.gradients import request
 from precisionwrap.gradients.early_use import Updater
 from precisionwrap.internals import torch_private
 from precisionwrap.model_libraries import torchao
-from precisionwrap.optim import guards, schedulers
+from precisionwrap.optim import guards, schedulers, strays
 from precisionwrap.optim.granularity import Granularity, granularity_of
 from precisionwrap.optim.in_backward.step import EarlyStep, refuse_indivisible
 from precisionwrap.optim.state import joint, layout, state_dicts
@@ -115,6 +115,7 @@ class WrappedOptimizer(Optimizer):
         self._policy = self._models.policy
         self._steps = 0  # that were not skipped
         self._skipped_in_a_row = 0
+        self._backwards_to_check = strays.BACKWARDS_CHECKED
         limit = self._policy.clip.max_growth
         self._growth = None if limit is None else Growth(limit, self._models)
         self._early: EarlyStep | None = None
@@ -188,6 +189,9 @@ class WrappedOptimizer(Optimizer):
         self, loss: Tensor, average: bool = True, updaters: Mapping[Backend, Updater] | None = None
     ) -> Iterator[Tensor]:
         """For a framework that calls backward itself: it does so inside this, on the tensor that this gives."""
+        if self._backwards_to_check:
+            self._backwards_to_check -= 1
+            strays.check_loss(loss, is_scaled=self._policy.loss_scale is not None)
         for runtime in self._models:
             runtime.gradients.check_averaging(average)
             runtime.gradients.count_together("a backward")

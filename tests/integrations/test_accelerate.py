@@ -278,7 +278,7 @@ def test_what_is_not_prepared_gets_no_scaled_step_and_no_autocast():
 def test_what_would_take_shards_for_whole_weights_is_refused(backend):
     run = start("fp32", backend)
     loss = run.decoder(torch.ones(1, 16)).sum() + run.params[-1].square().sum()
-    with pytest.raises(pw.PolicyError, match="head.bias as it was before prepare"):
+    with pytest.raises(pw.PolicyError, match="head.bias as it was before the model was sharded"):
         run.accelerator.backward(loss)
     with pytest.raises(pw.PolicyError, match="cannot be copied or pickled"):
         pickle.dumps(run.optimizer)

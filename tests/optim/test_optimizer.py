@@ -268,3 +268,24 @@ def test_fused_adam_skips_dtensors_rule_only_inside_the_wrapped_step(backend):
         return torch.ops.aten._fused_adamw_.default in DTensor._op_dispatcher._custom_op_handlers
 
     assert_identical(steps(wrap=True), steps(wrap=False))
+
+
+@on_ranks("single")
+def test_a_plain_optimizer_may_not_step_a_stray_tensor_on_a_scaled_gradient(backend):
+    model = pw.wrap_model(Dot([1.0]), pw.load_policy("fp16_master", loss_scale=64), backend)
+    optimizer = pw.wrap_optimizer(optim.SGD(model.parameters(), lr=1), model)
+    temperature = nn.Parameter(tensor(1.0))
+    optimizer.backward(model(tensor([1.0])) * temperature)
+    with pytest.raises(pw.PolicyError, match="carries the policy's loss scale"):
+        optim.SGD([temperature], lr=1).step()
+    assert temperature.item() == 1
+
+
+@on_ranks("fsdp2")
+def test_a_loss_on_a_parameter_from_before_sharding_is_an_error(backend):
+    net = Dot([1.0, 2.0])
+    before = net.w
+    model = pw.wrap_model(net, "fp32", backend)
+    optimizer = pw.wrap_optimizer(optim.SGD(model.parameters(), lr=1), model)
+    with pytest.raises(pw.PolicyError, match="w as it was before the model was sharded"):
+        optimizer.backward(model(tensor([1.0, 1.0])) + before.square().sum())

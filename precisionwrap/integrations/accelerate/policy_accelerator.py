@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precisionwrap.errors import PolicyError
-from precisionwrap.integrations.accelerate import strays
 from precisionwrap.integrations.accelerate.optimizer import PreparedOptimizer
 from precisionwrap.integrations.accelerate.patterns import settings_for
 from precisionwrap.integrations.accelerate.saving import SavingAccelerator
@@ -32,13 +31,12 @@ class PolicyAccelerator(SavingAccelerator):
     _successors: Successors
     _ours: weakref.WeakSet[Runtime]  # all that it has wrapped, also before `free_memory`
     _let_go: list[weakref.ref[PreparedOptimizer]]  # by `free_memory`, with nothing prepared since
-    _backwards_to_check: int
 
     @classmethod
     def take_over(cls, accelerator: Any, session: Session) -> None:
         super().take_over(accelerator, session)
         accelerator._successors, accelerator._ours = Successors(), weakref.WeakSet()
-        accelerator._let_go, accelerator._backwards_to_check = [], 0
+        accelerator._let_go = []
 
     def has_prepared(self) -> bool:
         """Whether it holds a model or an optimizer. This can be asked of a plain Accelerator too."""
@@ -91,7 +89,7 @@ class PolicyAccelerator(SavingAccelerator):
         new = [model for model in dict.fromkeys(given) if _has_weights(model) and not self._has(model)]
         _refuse_shared_weights([model for model in new if not _is_under_a_policy(model)])
         if new:
-            self._let_go, self._backwards_to_check = [], strays.BACKWARDS_CHECKED
+            self._let_go = []
         everyone = [*(runtime.model for runtime in session.runtimes), *new]
         prefixes = {model: f"model-{index}." for index, model in enumerate(new, start=len(session.models))}
         # A frozen model may be the reference of a trained one, which must then be wrapped before it.
@@ -150,9 +148,6 @@ class PolicyAccelerator(SavingAccelerator):
     # A step. A script may hold lists of parameters from before `prepare`.
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        if self._backwards_to_check:
-            self._backwards_to_check -= 1
-            strays.check_loss(loss, is_scaled=self.session.policy.loss_scale is not None)
         if kwargs.get("inputs") is not None:
             kwargs["inputs"] = self._successors.current(kwargs["inputs"])
         super().backward(loss, **kwargs)
