@@ -242,8 +242,8 @@ def main() -> None:
     parser.add_argument("--backends", nargs="+", help="for memory; the default is both FSDPs, or single")
     parser.add_argument("--hidden", type=int, default=1024)
     parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[32, 512], help="in a step, for time")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[32, 256], help="in a step, for time")
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     if WORLD.size > 1 and args.modes != ["memory"]:
         parser.error("time and kernel are for one process. Leave torchrun out.")
