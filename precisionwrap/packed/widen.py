@@ -7,7 +7,7 @@ whenever the file's dtype is not the one to compute in.
 import functools
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from precisionwrap.codegen import gpu, native, widening
 from precisionwrap.errors import RankWarning, warn
@@ -29,9 +29,11 @@ def widen(format: Format, codes: Tensor, scales: Tensor, out: Tensor) -> None:
 
 
 def _can_launch_on(codes: Tensor, scales: Tensor, out: Tensor) -> bool:
-    """A kernel goes by addresses, so it would not notice a tensor that is strided, elsewhere, or freed."""
+    """A kernel goes by addresses, so it would not notice a tensor that is fake, strided, elsewhere, or freed."""
     for tensor in (codes, scales, out):
-        if tensor.is_meta or tensor.device != out.device or not tensor.is_contiguous():
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta:
+            return False
+        if tensor.device != out.device or not tensor.is_contiguous():
             return False
         if not tensor.untyped_storage().nbytes():
             raise RuntimeError("A packed weight cannot be widened from, or into, memory that has been freed.")

@@ -35,6 +35,8 @@ CASES = {  # ranks, and arguments
     "lean-recompute": (2, "policy=bf16_lean activations=recompute"),
     "fp8-single": (1, f"{FP8} activations=selective compile=auto"),
     "fp8-sharded": (2, f"{FP8} activations=recompute compile=auto"),
+    "fp8-rowwise": (2, f"{FP8} policy.float8.recipe=rowwise activations=recompute compile=auto"),
+    "lora-nf4": (2, "policy.frozen_dtype=nf4 activations=selective"),
     "lora-recompute": (1, "activations=recompute"),
     # It clamps its queries in place, which eager `selective` refuses.
     "olmo-selective": (1, "activations=selective model.config.model_type=olmo +model.config.clip_qkv=0.1"),

@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from precisionwrap.codegen import widening
 from precisionwrap.errors import RankWarning
@@ -79,6 +80,13 @@ def test_what_no_kernel_takes_is_widened_eagerly():
         out = torch.empty(4 * RUN, dtype=BF16, device=DEVICE)
         widen(NF4, codes, scales.repeat_interleave(stride)[::stride], out)
         assert torch.equal(out, NF4.unpack(codes, scales, BF16))
+
+
+def test_a_fake_tensor_has_no_address_to_write_to():
+    codes, scales = NF4.pack(torch.randn(4 * RUN, dtype=BF16, device=DEVICE))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        out = torch.empty(4 * RUN, dtype=BF16, device=DEVICE)
+    assert not widen_module._can_launch_on(codes, scales, out)
 
 
 def test_no_kernel_writes_outside_its_tensor():
