@@ -131,8 +131,8 @@ def memory_row(folder: Path, format: str, backend: str) -> str:
     share /= WORLD.size if backend.startswith("fsdp") else 1
     allowance = (2 * unit - packed) * BF16.itemsize + sum(param.nbytes for param in model.parameters())
 
-    process = PeakMemory()
     held_before = bytes_in_tensors()
+    process = PeakMemory()
     model = pw.wrap_model(model, pw.load_policy("fp32_master", frozen_dtype=format), backend, weights=folder)
     loading = process.peak()
     step = our_step(model, torch.arange(2, device=DEVICE)[None])
@@ -147,7 +147,7 @@ def memory_row(folder: Path, format: str, backend: str) -> str:
     figures = torch.tensor([share, allowance, loading, stepping, held], dtype=torch.float64, device=DEVICE)
     *sizes, held = WORLD.stack(figures).amax(dim=0).tolist()
     cells = " | ".join(f"{size / MIB:.1f}" for size in sizes)
-    return f"| {format} | {backend} | {packed / 1e6:.0f}M | {cells} | {held / share:.3f} |"
+    return f"| {format} | {backend} | {packed / 1e6:.1f}M | {cells} | {held / share:.3f} |"
 
 
 def bytes_in_tensors() -> int:
