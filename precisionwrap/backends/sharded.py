@@ -241,7 +241,12 @@ class ShardedBackend(Backend):
         if (call := self._calls.end(unit)) is not None:
             self.scope = call.outer.unit if call.outer and self.caster.in_forward else None
             for shard, before in zip(self._shards_in[unit], call.marks, strict=False):
-                self.edits.inspect_gathered(shard.plan.get(), shard, before)
+                if (gathered := shard.plan.get()) is None:
+                    raise PolicyError(
+                        f"forward took {shard.name} out of its module's parameters, as peft's target_parameters "
+                        f"does, and {self.config.name} cannot follow that. Use fsdp2 or ddp."
+                    )
+                self.edits.inspect_gathered(gathered, shard, before)
             hook_outputs(output, partial(self._enter, call))
 
     def _enter_latest(self, unit: Unit) -> None:

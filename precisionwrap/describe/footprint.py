@@ -92,11 +92,6 @@ class Footprint:
         gathered = max(sum(map(packed_bytes, unit.packed)) for unit in self.plan.units)
         return root + max(inner, default=0) + (gathered if self.shard_count > 1 else 0)
 
-    def autocast_copies(self) -> int:
-        """Autocast casts each widened weight, and autograd keeps that cast as it does an activation."""
-        dtype = self.policy.autocast
-        return sum(t.numel * dtype.itemsize for t in self.packed if t.compute != dtype) if dtype else 0
-
     def largest_unit(self) -> tuple[Unit, int]:
         return max(((unit, _gathered_bytes(unit)) for unit in self.plan.units), key=lambda pair: pair[1])
 

@@ -251,10 +251,6 @@ def _within_a_step(footprint: Footprint, accumulates: bool) -> list[str]:
         lines.append(
             f"packed weights that are widened at once: up to {amount(footprint.widened_at_once())} more"
         )
-    if copies := footprint.autocast_copies():
-        lines.append(
-            f"autocast's copies of packed weights, unless activations are checkpointed: {amount(copies)} more"
-        )
     if footprint.backend.is_sharded:
         unit, size = footprint.largest_unit()
         lines.append(

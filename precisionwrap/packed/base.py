@@ -15,6 +15,7 @@ from precisionwrap.backends.base import Backend
 from precisionwrap.errors import StateDictError, some
 from precisionwrap.internals import torch_private
 from precisionwrap.internals.owners import Owners
+from precisionwrap.packed.autocast import AutocastWeight
 from precisionwrap.packed.placeholder import PackedWeight, WidenedWeight
 from precisionwrap.packed.saved import SavedWeights
 from precisionwrap.packed.store import Gather, Store
@@ -81,7 +82,7 @@ class PackedBase:
     def finish(self) -> None:
         if not self:
             return
-        torch_private.let_compiled_code_take(WidenedWeight, PackedWeight)
+        torch_private.let_compiled_code_take(WidenedWeight, AutocastWeight, PackedWeight)
         # Until a forward has shown the order of the calls, take it to be that of the modules.
         for unit, following in pairwise(filter(None, map(self._units.get, self._backend.model.modules()))):
             unit.next = following

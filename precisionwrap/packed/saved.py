@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from precisionwrap.internals import torch_private
+from precisionwrap.packed import autocast
 
 
 class _Place(NamedTuple):
@@ -19,6 +20,18 @@ class _Place(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
     offset: int
+
+    @classmethod
+    def of(cls, view: Tensor) -> "_Place":
+        return cls(view.shape, view.stride(), int(view.storage_offset()))
+
+
+class _Cast(NamedTuple):
+    """A view of the copy that autocast has made of a weight."""
+
+    weight: _Place
+    dtype: torch.dtype
+    view: _Place
 
 
 class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
@@ -35,13 +48,19 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         @torch_private.never_compiled
         def pack(tensor: Tensor) -> Any:
             if tensor.dtype is dtype and torch_private.storage_id(tensor) == memory:
-                return _Place(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+                return _Place.of(tensor)
+            if autocast.sources:
+                weight = autocast.sources.get(torch_private.storage_id(tensor))
+                if weight is not None and torch_private.storage_id(weight) == memory:
+                    return _Cast(_Place.of(weight), tensor.dtype, _Place.of(tensor))
             return pack_other(tensor)
 
         @torch_private.never_compiled
         def unpack(saved: Any) -> Tensor:
             if type(saved) is _Place:
                 return widen_again().as_strided(*saved)
+            if type(saved) is _Cast:
+                return widen_again().as_strided(*saved.weight).to(saved.dtype).as_strided(*saved.view)
             return unpack_other(saved)
 
         super().__init__(pack, unpack)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from precisionwrap.internals import torch_private
+from precisionwrap.packed.autocast import AutocastWeight
 from precisionwrap.packed.choice import scale_dtype
 from precisionwrap.packed.formats import RUN
 from precisionwrap.packed.placeholder import PackedWeight, WidenedWeight, refuse_write
@@ -24,6 +25,7 @@ class PackedUnit:
         self.store_of = {tensor: store for store in self._stores for tensor in store.first_run}
         self._sizes = [tensor.numel for tensor in self.store_of]
         self._dtype = unit.packed[0].compute
+        self._weight_class = AutocastWeight if self._dtype == torch.float32 else WidenedWeight
 
         # As any weight does, a placeholder shows its storage dtype outside forward, and the compute dtype inside.
         self._stored: list[Tensor] = []
@@ -54,7 +56,7 @@ class PackedUnit:
             store.widen_into(part, gather)
         weights: list[Tensor] = []
         for tensor, values in zip(self.store_of, wide.split(self._sizes), strict=True):
-            weight = WidenedWeight(values.view(tensor.shape), requires_grad=False)
+            weight = self._weight_class(values.view(tensor.shape), requires_grad=False)
             weight.weight_name = tensor.name
             weights.append(weight)
         self._show(weights)

@@ -46,6 +46,12 @@ def test_adapters_on_the_experts_may_parametrize_a_packed_weight(backend):
     assert_identical(*map(train, twins(backend, partial(adapted, "adapted experts"))))
 
 
+@on_ranks("fsdp1")
+def test_without_packing_fsdp1_refuses_such_adapters(backend):
+    with pytest.raises(pw.PolicyError, match="target_parameters.*Use fsdp2"):
+        loss_of(pw.wrap_model(adapted("adapted experts"), "fp32_master", backend))
+
+
 SETTINGS = {
     "fp32 files": (torch.float32, "fp32_master", {}),
     "fp16 files": (torch.float16, "bf16_sr", {}),
@@ -61,6 +67,32 @@ SETTINGS = {
 def test_so_does_any_policy_with_files_of_any_dtype(backend, settings):
     dtype, name, overrides = SETTINGS[settings]
     packed, plain = twins(backend, partial(adapted, "conv1d", dtype), name, **overrides)
+    assert_identical(train(packed), train(plain))
+
+
+@on_ranks("single", model=["all linear", "conv1d", "experts"])
+def test_autocast_keeps_no_copy_of_a_packed_weight(backend, model):
+    def saved_bytes(wrapped):
+        saved = {}
+
+        def note(tensor):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss_of(wrapped).backward()
+        wrapped.zero_grad()
+        return sum(storage.nbytes() for storage in saved.values())
+
+    def build():
+        net = adapted(model)
+        net.enable_input_require_grads()  # so that backward needs every weight
+        net.config._experts_implementation = "eager"  # one product for each expert, which autocast casts
+        return net
+
+    packed, plain = twins(backend, build, "bf16_autocast")
+    weights = sum(tensor.numel for tensor in runtime_of(packed).plan.params if tensor.packed)
+    assert saved_bytes(plain) - saved_bytes(packed) > 1.4 * weights  # 2, but for experts without a token
     assert_identical(train(packed), train(plain))
 
 
@@ -90,9 +122,12 @@ def checkpointed(how):
     return model
 
 
-@on_ranks(how=["reentrant", "non-reentrant", "selective", "inside the blocks", "wrappers"])
-def test_activation_checkpointing_widens_each_block_twice_a_step(backend, how):
-    packed, plain = twins(backend, partial(checkpointed, how))
+@on_ranks(
+    how=["reentrant", "non-reentrant", "selective", "inside the blocks", "wrappers"],
+    name=["fp32_master", "bf16_autocast"],
+)
+def test_activation_checkpointing_widens_each_block_twice_a_step(backend, how, name):
+    packed, plain = twins(backend, partial(checkpointed, how), name)
     with events() as seen:
         got = train(packed)
     assert_identical(got, train(plain))
