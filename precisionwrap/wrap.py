@@ -142,7 +142,7 @@ def wrap(
     runtime = Runtime(model, policy, plan, wrapper, packed)
     runtime.gradients.loop_clips = in_framework
     registry.register(runtime)
-    runtime.context = context.install(layout, runtime.ranks, runtime)
+    runtime.context = context.install(layout, runtime.ranks, model)
     install_entries(runtime, methods)
     moves.guard(runtime)
     watch_stock_optimizers()

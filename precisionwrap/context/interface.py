@@ -6,13 +6,13 @@ marks a call as ours is the mask that it brings, and every other call is passed 
 
 import functools
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.utils.weak import WeakIdKeyDictionary
 
 from precisionwrap.context.attention import SplitMask
 from precisionwrap.context.masks import CompactMask, Request, visible_ranges
@@ -36,25 +36,29 @@ KNOWN_TENSORS = frozenset(
 )
 
 
-class Model(Protocol):
-    running: bool
-
-
 class Splitter(Protocol):
     config: Any
 
     def make_mask(self, implementation: str, own: Callable[..., Any], request: Request) -> SplitMask: ...
 
 
-_models: weakref.WeakSet[Model] = weakref.WeakSet()
+_watched_configs = WeakIdKeyDictionary()
 splitting: list[Splitter] = []  # those whose forward is under way
 
 
-def watch(model: Model) -> None:
-    """While this wrapped model runs, its packed rows get no dense mask."""
-    if "transformers.masking_utils" in sys.modules:
-        _models.add(model)
-        install()
+def watch(model: nn.Module) -> None:
+    """From now on, this model's packed rows get no dense mask.
+
+    It is known by its config, and not by a call under way, so that a checkpoint's recomputation goes the same way.
+    """
+    if "transformers.masking_utils" not in sys.modules:
+        return
+    from transformers import PreTrainedConfig
+
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            _watched_configs[config] = None
+    install()
 
 
 def install() -> None:
@@ -78,13 +82,10 @@ def _make_mask(implementation: str, own: Callable[..., Any], /, *args: Any, **re
     for splitter in splitting:
         if splitter.config is request.get("config"):
             return splitter.make_mask(implementation, own, request)
-    if is_compiling() or args or implementation not in BUILDS_DENSE_MASKS or not _is_packed(request):
+    if is_compiling() or args or request.get("config") not in _watched_configs:
         return own(*args, **request)
-    if (
-        any(model.running for model in _models)
-        and not _wants_weights()
-        and (ranges := visible_ranges(request))
-    ):
+    would_be_dense = implementation in BUILDS_DENSE_MASKS and _is_packed(request)
+    if would_be_dense and not _wants_weights() and (ranges := visible_ranges(request)):
         return CompactMask.of(*ranges, torch.bool if implementation == "sdpa" else request["dtype"])
     return own(**request)
 

@@ -34,9 +34,9 @@ def notes(config: BackendConfig, world_size: int) -> list[str]:
     return [f"context: {config.context} ranks share each sequence, and {reads}"]
 
 
-def install(layout: Layout | None, ranks: Ranks, wrapped: interface.Model) -> Context:
+def install(layout: Layout | None, ranks: Ranks, model: nn.Module) -> Context:
     """Collective."""
-    interface.watch(wrapped)
+    interface.watch(model)
     if layout is None:
         return Context(Traders(ranks.context))
     split = Split(layout, Traders(ranks.context), SameBatch(ranks).require)

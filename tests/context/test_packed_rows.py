@@ -8,6 +8,7 @@ import torch
 import transformers as tf
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import precisionwrap as pw
@@ -34,6 +35,20 @@ def test_the_loss_and_gradient_are_those_of_the_dense_mask(name, checkpointing):
     model = MODELS[name]()
     if checkpointing:
         model.gradient_checkpointing_enable(checkpointing)
+    assert max(errors(split(model, "single", 1), model, "packed")) < 1e-5
+
+
+class CheckpointedWhole(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.language_model = tiny()
+
+    def forward(self, **inputs):
+        return checkpoint(self.language_model, **inputs, use_reentrant=False)
+
+
+def test_a_checkpoint_around_the_whole_model_recomputes_the_same_pieces():
+    model = CheckpointedWhole()
     assert max(errors(split(model, "single", 1), model, "packed")) < 1e-5
 
 
