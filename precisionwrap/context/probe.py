@@ -8,7 +8,7 @@ It runs on one process, with stand-ins for the weights and an attention that kee
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,12 +19,13 @@ from precisionwrap.context import interface
 from precisionwrap.context.attention import Heads, SplitMask, check_attention
 from precisionwrap.context.masks import Request
 from precisionwrap.context.pieces import Attention
-from precisionwrap.context.split import Layout, Path, Split, map_with_paths
+from precisionwrap.context.split import Layout, Path, Split, map_with_paths, positional_names
 from precisionwrap.context.stand_ins import StandIns
 from precisionwrap.context.trade import Traders
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals import modules
 from precisionwrap.internals.nested import Arguments, tensors_in
+from precisionwrap.model_libraries import peft
 from precisionwrap.ranks.group import Group
 
 _ROWS, _POISONED = 2, 3
@@ -49,6 +50,11 @@ def find_layout(root: nn.Module, ranks: int, device: torch.device) -> Layout:
             f"backend.context is {ranks}, but the sequence of {type(modules.unwrapped(root)).__name__} cannot be "
             f"split: {_cause_of(error)}. Use context=1, and activation checkpointing to save memory."
         ) from error
+    # A module of the user's own around the model has not been tried, and may read the logits.
+    outermost: Any = modules.unwrapped(root)
+    layout.may_cut_logits = layout.model is (
+        outermost.get_base_model() if peft.is_its_model(outermost) else outermost
+    )
     return layout
 
 
@@ -67,13 +73,17 @@ def _outline(root: nn.Module) -> Layout:
     models = list(_outermost(root, lambda module: isinstance(module, PreTrainedModel)))
     if len(models) != 1:
         raise _Unsplittable(f"it must hold one of transformers' models, and holds {len(models)}")
+    if peft.activates_by_position(root):
+        raise _Unsplittable(
+            "under alora_invocation_tokens, its adapters count tokens from the sequence's end"
+        )
     model: Any = models[0]
     if model.config.is_encoder_decoder:
         raise _Unsplittable("it has an encoder and a decoder")
     decoder = model.get_decoder()
     if getattr(decoder, "layerdrop", 0):
         raise _Unsplittable("under its layerdrop, the ranks would skip different blocks")
-    layout = Layout(model, decoder)
+    layout = Layout(model, decoder, untried=set(positional_names(decoder.forward)))
     for blocks in _outermost(decoder, lambda module: isinstance(module, nn.ModuleList)):
         layout.blocks |= {modules.unwrapped(block): {} for block in blocks.children()}
     return layout
@@ -114,7 +124,7 @@ class _Probe:
         self._require_tokens_apart(alone)
         self._require_equal_in_slices(whole)
         if hasattr(root, "peft_config"):  # which may add tokens, or a cache, on the way to the model
-            self._forward(alone, root)
+            self._forward(_TakingTurns(Group(self._device, rank=0, size=2), []), root)
 
     def _forward(self, traders: Traders, model: nn.Module | None = None) -> "_Trial":
         trial = _Trial(self._layout, traders, self._ranks)
@@ -238,6 +248,9 @@ class _Trial(Split):
         assert self._call is not None
         self._call.has_mask = True
         return _TrialMask(self, request["q_length"], implementation)
+
+    def _refuse_untried(self, arguments: Mapping[str, Any]) -> None:
+        self._layout.untried -= {name for name, value in arguments.items() if value is not None}
 
     def _join(self, output: Any, mask: SplitMask) -> None:
         super()._join(output, mask)

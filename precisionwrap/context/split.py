@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from precisionwrap.context import interface
@@ -16,11 +17,15 @@ from precisionwrap.context.pieces import Pieces
 from precisionwrap.context.trade import Traders
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals import torch_private
-from precisionwrap.internals.nested import Arguments, map_tensors
+from precisionwrap.internals.nested import Arguments, map_tensors, tensors_in
 from precisionwrap.ranks.group import Group
 
 Path = tuple[int | str, ...]  # of an argument: its position or name, then its place in any tuples
 BatchCheck = Callable[[Mapping[str, Any], bool], None]
+
+# What a decoder makes embeddings, positions and masks from, before any block has cut the sequence.
+_READ_WHOLE = frozenset({"input_ids", "inputs_embeds", "token_type_ids", "position_ids", "attention_mask"})
+_TEXT_ALONE = "This model can be split only on text alone. For other inputs, use context=1."
 
 
 @dataclass
@@ -29,9 +34,10 @@ class Layout:
 
     model: Any  # the outermost of transformers' models
     decoder: Any
-    blocks: dict[nn.Module, dict[Path, int]] = field(
-        default_factory=dict
-    )  # each argument's dimension of tokens
+    # For each block, each argument's dimension of tokens.
+    blocks: dict[nn.Module, dict[Path, int]] = field(default_factory=dict)
+    untried: set[str] = field(default_factory=set)  # the decoder's arguments that the probe gave no value
+    may_cut_logits: bool = True
 
 
 class Context:
@@ -43,12 +49,12 @@ class Context:
 
     @contextmanager
     def whole_head(self) -> Iterator[None]:
-        """For a caller that replaces the head and the loss: inside this, both get the whole sequence."""
-        self._head_takes_whole = True
+        """Inside this, the head and the loss get the whole sequence: for code that replaces them, or reads logits."""
+        before, self._head_takes_whole = self._head_takes_whole, True
         try:
             yield
         finally:
-            self._head_takes_whole = False
+            self._head_takes_whole = before
 
     def share(self, function: Callable[..., Any], *per_token: Any) -> Any:
         """`function(*per_token)`, of which each rank of the group computes a slice. Collective.
@@ -110,7 +116,7 @@ class Split(Context):
             undo.callback(vars(module).__setitem__, name, own)
         else:
             undo.callback(vars(module).pop, name)
-        entry = functools.partial(_enter, self, method, own, _positional_names(own))
+        entry = functools.partial(_enter, self, method, own, positional_names(own))
         # Trainers read its signature. Annotations are left out, since they may not be picklable.
         vars(module)[name] = functools.update_wrapper(entry, own, ("__name__", "__doc__"), updated=())
 
@@ -123,13 +129,15 @@ class Split(Context):
         finally:
             self._call = outer
 
-    def _run_model(self, forward: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    def _run_model(self, forward: functools.partial[Any], arguments: Mapping[str, Any]) -> Any:
         if self._call is not None:
             return forward()
         model = self._layout.model
         with self._calling(arguments) as call:
+            forward = self._with_whole_input_gradients(forward, call)
             has_labels = arguments.get("labels") is not None
-            call.cuts_logits = call.is_split and has_labels and model.training and not self._head_takes_whole
+            may_cut = self._layout.may_cut_logits and not self._head_takes_whole
+            call.cuts_logits = may_cut and call.is_split and has_labels and model.training
             if not call.cuts_logits:
                 return forward()
             own_loss = model.loss_function
@@ -139,15 +147,16 @@ class Split(Context):
             finally:
                 model.loss_function = own_loss
 
-    def _run_decoder(self, forward: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    def _run_decoder(self, forward: functools.partial[Any], arguments: Mapping[str, Any]) -> Any:
         if self._call is None:  # it is called on its own
-            with self._calling(arguments):
-                return self._run_decoder(forward, arguments)
+            with self._calling(arguments) as call:
+                return self._run_decoder(self._with_whole_input_gradients(forward, call), arguments)
         call = self._call
         if not call.is_split:
             return forward()
         if arguments.get("output_attentions") or getattr(self.config, "output_attentions", False):
             self._refuse("output_attentions is set, and no rank has all the heads", "Turn it off.")
+        self._refuse_untried(arguments)
         output = forward(return_dict=True)
         if call.mask is not None:
             self._join(output, call.mask)
@@ -155,6 +164,34 @@ class Split(Context):
         return (
             output if (self.config.return_dict if wants_dict is None else wants_dict) else output.to_tuple()
         )
+
+    @torch_private.never_compiled
+    def _with_whole_input_gradients(
+        self, forward: functools.partial[Any], call: _Call
+    ) -> functools.partial[Any]:
+        """A rank has only its slice's gradient. The backend averages the weights', and this does an input's."""
+        if not call.is_split or not torch.is_grad_enabled():
+            return forward
+
+        def averaged(path: Path, tensor: Tensor) -> Tensor:
+            if tensor.requires_grad:
+                tensor = tensor.view_as(tensor)  # so that the hook stays off the caller's tensor
+                tensor.register_hook(self.traders.mean)
+            return tensor
+
+        args, kwargs = map_with_paths(averaged, forward.args, forward.keywords)
+        return functools.partial(forward.func, *args, **kwargs)
+
+    def _refuse_untried(self, arguments: Mapping[str, Any]) -> None:
+        """A decoder may use a value for each token between its blocks, as Qwen3-VL does to add image features."""
+        tokens = tensors_in([arguments.get("input_ids"), arguments.get("inputs_embeds")])
+        for name in sorted(self._layout.untried - _READ_WHOLE):
+            value = arguments.get(name)
+            if tokens and isinstance(value, Tensor) and value.shape[:2] == tokens[0].shape[:2]:
+                self._refuse(
+                    f"the decoder is given {name}, with a value for each token, and would pair that with a slice",
+                    _TEXT_ALONE,
+                )
 
     @contextmanager
     def _calling(self, arguments: Mapping[str, Any]) -> Iterator[_Call]:
@@ -220,6 +257,8 @@ class Split(Context):
         if mask.position_ids is None:
             mask.position_ids = kwargs.get("position_ids")
         dims = self._layout.blocks[block]
+        if not dims and self.traders.size > 1:  # the probe never saw it run
+            self._refuse(f"this batch runs a {type(block).__name__}, which text does not", _TEXT_ALONE)
 
         def cut(path: Path, tensor: Tensor) -> Tensor:
             dim = dims.get(path)
@@ -314,7 +353,7 @@ def map_with_paths(
     return visit((), args), {name: visit((name,), value) for name, value in kwargs.items()}
 
 
-def _positional_names(function: Callable[..., Any]) -> list[str]:
+def positional_names(function: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
     return [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
 

@@ -6,6 +6,7 @@ the inputs that they would depend on with real weights.
 
 import functools
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -46,9 +47,10 @@ class StandIns(torch_private.DispatchMode):
         device = self._values.device
         with ExitStack() as stack:
             for module in self._model.modules():
-                stack.callback(setattr, module, "training", module.training)
+                _restore_afterwards(module, stack)
+            for module in self._model.modules():
                 module.training = True
-                self._replace_tensors(module, stack)
+                self._replace_tensors(module)
             stack.enter_context(
                 torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
             )
@@ -58,16 +60,14 @@ class StandIns(torch_private.DispatchMode):
             with self:
                 yield
 
-    def _replace_tensors(self, module: Any, undo: ExitStack) -> None:
+    def _replace_tensors(self, module: Any) -> None:
         device, params = self._values.device, torch_private.parameters_of(module)
         if hasattr(module, "out_features") and any(
             p is not None and is_quantised(p) for p in params.values()
         ):
             # A quantised layer's kernel needs the real codes.
-            undo.callback(_restore, vars(module), dict(vars(module)))
             vars(module)["forward"] = functools.partial(self._product, width=module.out_features)
         for members in (params, torch_private.buffers_of(module)):
-            undo.callback(_restore, members, dict(members))
             for name, tensor in members.items():
                 if tensor is None or (members is params and is_quantised(tensor) and not tensor.is_meta):
                     continue
@@ -107,6 +107,13 @@ class StandIns(torch_private.DispatchMode):
         return (inputs[..., sources] + inputs.mean(-1, keepdim=True)) * self._values[:width].to(inputs.dtype)
 
 
-def _restore(members: dict[str, Any], before: dict[str, Any]) -> None:
+def _restore_afterwards(module: nn.Module, undo: ExitStack) -> None:
+    """Its attributes, tensors and hooks. Forward may keep things there that it has computed from the stand-ins."""
+    for members in (vars(module), *vars(module).values()):
+        if type(members) in (dict, OrderedDict, set):
+            undo.callback(_restore, members, members.copy())
+
+
+def _restore(members: Any, before: Any) -> None:
     members.clear()
     members.update(before)

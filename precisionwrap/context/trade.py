@@ -54,6 +54,13 @@ class Traders:
         to_everyone = Parts(dim, [range(mine.shape[dim])] * self.size)
         return self.trade(mine, to_everyone, self.divide(length, dim))
 
+    def mean(self, tensor: Tensor) -> Tensor:
+        """Over the ranks, each of which adds up one part."""
+        flat = tensor.flatten() / self.size
+        parts = self.divide(len(flat), 0)
+        from_everyone = Parts(0, [range(len(parts.ranges[self.rank]))] * self.size)
+        return self.join(self.trade(flat, parts, from_everyone), 0, len(flat)).view_as(tensor)
+
     def trade(self, tensor: Tensor, sent: Parts, received: Parts) -> Tensor:
         """Send each rank its part of `tensor`, and lay what each rank sends into its place in `received`."""
         return tensor if self.size == 1 else _Trade.apply(tensor, sent, received, self.group)

@@ -36,6 +36,15 @@ def holds_adapters(model: nn.Module) -> bool:
     return is_its_model(model) or from_transformers or diffusers.holds_adapters(model)
 
 
+def activates_by_position(model: nn.Module) -> bool:
+    """Whether it has an activated LoRA, which acts only on the tokens from its invocation onwards."""
+    for module in model.modules():
+        configs = vars(module).get("peft_config", {})
+        if any(getattr(config, "alora_invocation_tokens", None) for config in configs.values()):
+            return True
+    return False
+
+
 def adapter_parts(layer: nn.Module) -> list[nn.Module]:
     """The modules that hold an adapted layer's adapters, active or not. Any other layer has none."""
     names = (*getattr(type(layer), "adapter_layer_names", ()), *getattr(type(layer), "other_param_names", ()))

@@ -51,6 +51,26 @@ def test_on_two_groups_it_equals_the_stock_trainer_on_two(ranks, tmp_path, name)
 
 
 @on_ranks("ddp")
+def test_only_a_compute_loss_of_ones_own_gets_whole_logits(backend, tmp_path):
+    from tests.integrations import trainers
+
+    class Own(trainers.hf.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            logits = model(**inputs).logits
+            return torch.nn.functional.cross_entropy(logits[:, :-1].mT, inputs["labels"][:, 1:])
+
+    def run(cls):
+        trainer = trainers.build("plain", tmp_path, cls=cls, max_steps=1, gradient_accumulation_steps=1)
+        widths = []
+        trainer.model.lm_head.register_forward_hook(lambda _, args, logits: widths.append(logits.shape[1]))
+        pw.wrap_trainer(trainer, "fp32", pw.BackendConfig(backend, context=2))
+        return trainer.train().training_loss, widths[-1]
+
+    (loss, whole), (expected, sliced) = run(Own), run(None)
+    assert loss == pytest.approx(expected, rel=1e-5) and sliced < whole
+
+
+@on_ranks("ddp")
 def test_trainers_that_cannot_honour_it_refuse(backend, tmp_path):
     from tests.integrations import trainers
 
@@ -120,3 +140,33 @@ def test_an_accelerate_script_sees_each_group_as_one_process(ranks, groups, back
     for log, weights in ranks(2 * groups)(script_run, backend, streams):
         assert log == expected_log | {"sums": pytest.approx(expected_log["sums"], rel=1e-5)}
         torch.testing.assert_close(weights, expected_weights, rtol=0, atol=1e-5)
+
+
+def stream_run(backend):
+    """The rows that a script gathers from each stream."""
+    import datasets
+
+    from tests.integrations import accelerate_scripts
+
+    policy, config = (None, None) if backend is None else ("fp32", pw.BackendConfig(backend, context=2))
+    accelerator = accelerate_scripts.accelerator_under(policy, config)
+    files = {"files": [[0], [1, 2, 3, 4, 5, 6]]}
+    from_files = datasets.IterableDataset.from_generator(rows_of, gen_kwargs=files)
+    ready_batches = Stream(torch.arange(8).view(4, 2))
+    loaders = DataLoader(from_files, batch_size=2), DataLoader(ready_batches, batch_size=None)
+    from_files, ready_batches = accelerator.prepare(*loaders)
+    seen = [accelerator.gather_for_metrics(rows["row"]).tolist() for rows in from_files]
+    return seen + [accelerator.gather_for_metrics(rows).tolist() for rows in ready_batches]
+
+
+def rows_of(files):
+    for file in files:
+        for row in file:
+            yield {"row": row}
+
+
+@pytest.mark.slow
+def test_two_groups_read_a_stream_of_uneven_files_as_two_processes_do(ranks):
+    expected = ranks(2)(stream_run, None)[0]
+    assert expected[:2] == [[0, 1, 2, 3], [4, 5, 6]]
+    assert ranks(4)(stream_run, "ddp") == [expected] * 4

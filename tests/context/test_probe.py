@@ -10,7 +10,7 @@ import precisionwrap as pw
 from precisionwrap.tools import preview
 from tests.architectures import tiny_causal_lm
 from tests.context.cases import batch, split, tiny
-from tests.helpers import assert_identical, on_ranks
+from tests.helpers import DEVICE, assert_identical, on_ranks
 
 
 def plan(model, context=2, policy="fp32", ranks=None):
@@ -55,6 +55,7 @@ def with_a_loss_that_shifts_by_itself():
 
 TABLE = torch.randn(100, 32, generator=torch.Generator().manual_seed(0))
 PREFIX = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+ACTIVATED = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[99])
 CHANGED_LLAMAS = {
     "mix outside attention": lambda: after_the_mlp(lambda output: output + 0 * output.roll(1, 1)),
     "something else from a slice|would differ": lambda: after_the_mlp(
@@ -63,6 +64,7 @@ CHANGED_LLAMAS = {
     "reads the logits outside": lambda: WithZLoss(tiny().config),
     "loss would differ": with_a_loss_that_shifts_by_itself,
     "prefix tuning": lambda: peft.get_peft_model(tiny(), PREFIX),
+    "alora_invocation_tokens": lambda: peft.get_peft_model(tiny(), ACTIVATED),
     "attention dropout of 0.1": lambda: tiny(attention_dropout=0.1).eval(),
     "one of transformers' models, and holds 0": lambda: nn.Linear(2, 2),
     "one of transformers' models, and holds 2": lambda: nn.ModuleList([tiny(), tiny()]),
@@ -102,6 +104,18 @@ def test_the_probe_leaves_the_model_and_the_random_state_alone():
         module.training or module._forward_pre_hooks or "forward" in vars(module)
         for module in model.modules()
     )
+
+
+def test_the_model_keeps_nothing_that_it_computed_from_the_stand_ins():
+    def scale_by_a_cached_weight(norm, args, output):
+        if not hasattr(norm, "scale"):
+            norm.scale = norm.weight.detach().mean()
+        return output * norm.scale
+
+    model = tiny()
+    model.model.norm.register_forward_hook(scale_by_a_cached_weight)
+    plan(model)
+    assert torch.equal(model.to(DEVICE)(**batch()).loss, tiny().to(DEVICE)(**batch()).loss)
 
 
 def test_a_model_too_large_for_memory_is_probed_on_the_meta_device():

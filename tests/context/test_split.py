@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import precisionwrap as pw
-from tests.context.cases import KINDS, batch, errors, plain_result, result, saved_bytes, split, tiny
+from tests.context.cases import KINDS, SIZES, batch, errors, plain_result, result, saved_bytes, split, tiny
 from tests.helpers import DEVICE, DISTRIBUTED, assert_identical, distance, on_ranks, rank, world_size
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True}
@@ -174,6 +174,51 @@ def test_a_head_of_ones_own_gets_the_whole_sequence(backend):
     model = tf.AutoModelForSequenceClassification.from_config(tiny().config)
     inputs = batch("right-padded") | {"labels": torch.tensor([0, 1], device=DEVICE)}
     assert distance(result(split(model, backend, 2), inputs)[1], plain_result(model, [inputs])[1]) < 1e-5
+
+
+@on_ranks("ddp")
+def test_an_input_gets_one_processs_gradient_on_every_rank(backend):
+    def gradient(model):
+        embeddings = torch.randn(2, 37, 32, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+        model(inputs_embeds=embeddings.requires_grad_(), labels=batch()["labels"]).loss.backward()
+        return embeddings.grad
+
+    torch.testing.assert_close(gradient(split(tiny(), backend, 2)), gradient(tiny().to(DEVICE)))
+
+
+class WithAnExtraLoss(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.language_model = tiny()
+
+    def forward(self, **inputs):
+        output = self.language_model(**inputs)
+        output.loss = output.loss + output.logits[:, -1].square().mean()
+        return output
+
+
+@on_ranks("ddp")
+def test_a_module_around_the_model_reads_whole_logits_but_peft_gives_a_slice(backend):
+    model = WithAnExtraLoss()
+    assert_as_one_process(split(model, backend, 2), model, ["plain"])
+    assert split(with_lora(), backend, 2)(**batch(length=36)).logits.shape[1] == 18
+
+
+@on_ranks("ddp")
+def test_images_that_enter_between_the_blocks_are_an_error(backend):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    qwen = tf.Qwen3VLTextModel(tf.Qwen3VLTextConfig(**SIZES, rope_parameters=rope))
+    ids, features = batch()["input_ids"], torch.ones(2, 3, 32, device=DEVICE)
+    is_image = (torch.arange(37, device=DEVICE) < 3).expand(2, -1)
+    with pytest.raises(pw.PolicyError, match="visual_pos_masks.*text alone"):
+        split(qwen, backend, 2)(
+            ids, visual_pos_masks=is_image, deepstack_visual_embeds=[features.view(6, 32)]
+        )
+
+    mllama = tf.MllamaTextModel(tf.MllamaTextConfig(**SIZES, cross_attention_layers=[1]))
+    mask = torch.zeros(2, 1, 37, 3, device=DEVICE)
+    with pytest.raises(pw.PolicyError, match="CrossAttentionDecoderLayer.*text alone"):
+        split(mllama, backend, 2)(ids, cross_attention_states=features, cross_attention_mask=mask)
 
 
 @on_ranks("fsdp1", ("fsdp2", 4), ("ddp", 4))

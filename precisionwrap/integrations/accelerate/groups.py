@@ -15,6 +15,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor
 
 from precisionwrap.errors import PolicyError
+from precisionwrap.integrations.accelerate import streams
 
 
 class GroupedAccelerator(Accelerator):
@@ -46,7 +47,10 @@ class GroupedAccelerator(Accelerator):
         seed_worker = getattr(data_loader, "worker_init_fn", None)
         if isinstance(seed_worker, functools.partial) and "rank" in seed_worker.keywords:  # Trainer's
             data_loader.worker_init_fn = functools.partial(seed_worker, rank=self.process_index)
+        if self.num_processes > 1:
+            data_loader = streams.with_stream(data_loader)
         prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
+        streams.take_turns_at_ready_batches(prepared)
         if self.num_processes == 1 and "torch" not in prepared.rng_types:
             # accelerate sees one process, and would leave each rank to shuffle by its own seed.
             prepared.rng_types.append("torch")
@@ -75,6 +79,7 @@ class GroupedAccelerator(Accelerator):
         return recursively_apply(one_of_each_group, super().gather(tensor))
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        streams.note_last_batch(self.gradient_state.active_dataloader)
         if not self._speaks_for_group and (use_gather_object or not _holds_only_tensors(input_data)):
             return super().gather_for_metrics([], use_gather_object=True)
         return super().gather_for_metrics(input_data, use_gather_object)

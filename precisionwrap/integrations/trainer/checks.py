@@ -53,6 +53,17 @@ def refuse_unsplittable(trainer: Any, context: int) -> None:
         )
 
 
+def has_own_loss(trainer: Any) -> bool:
+    """Whether code other than transformers' and trl's gets the model's outputs in training."""
+    for name in ("training_step", "compute_loss", "_compute_loss"):
+        if name in vars(trainer):
+            return True
+        for cls in type(trainer).__mro__:
+            if name in vars(cls) and not cls.__module__.startswith(("transformers.", "trl.")):
+                return True
+    return False
+
+
 def agreed_max_norm(policy: Policy, max_grad_norm: float | None) -> float:
     """Trainer's setting holds under `auto`. The policy's own holds if Trainer's is the default, or agrees."""
     theirs = max_grad_norm if max_grad_norm and max_grad_norm > 0 else math.inf

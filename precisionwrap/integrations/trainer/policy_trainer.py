@@ -1,6 +1,7 @@
 """The methods of `transformers.Trainer` that a policy overrides."""
 
 import math
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,9 @@ from precisionwrap.exporting.write import export
 from precisionwrap.integrations.session import Pair, Session
 from precisionwrap.integrations.trainer import folders, trl
 from precisionwrap.integrations.trainer.accelerator import remove_autocast
-from precisionwrap.integrations.trainer.checks import agreed_max_norm
+from precisionwrap.integrations.trainer.checks import agreed_max_norm, has_own_loss
 from precisionwrap.integrations.trainer.folders import STATE_FOLDER, WEIGHTS_FOLDER
-from precisionwrap.runtime.runtime import is_wrapped
+from precisionwrap.runtime.runtime import is_wrapped, runtime_of
 
 _WITH_OPTIMIZER, _WEIGHTS_ALONE = Pair("", 0), Pair("", None)
 
@@ -55,7 +56,9 @@ class PolicyTrainer(Trainer):
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._policy_wrap(for_training=True)
-        return super()._inner_training_loop(*args, **kwargs)
+        # The user's code may pair the logits with the labels, so under backend.context it must get no slice.
+        with runtime_of(self.model).context.whole_head() if has_own_loss(self) else nullcontext():
+            return super()._inner_training_loop(*args, **kwargs)
 
     def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         self._policy_wrap()
