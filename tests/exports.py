@@ -44,6 +44,10 @@ def check_export(model, folder, backend="single", outputs=None):
 
         # Run on the CPU, where plain models are.
         reloaded, expected = _load(kind, folder / "ours"), _load(kind, folder / "base")
+        for param in (*reloaded.parameters(), *expected.parameters()):
+            param.data = (
+                param.data.clone()
+            )  # a product's last bit depends on how a mapped file aligns the weight
         assert torch.equal(outputs(reloaded), outputs(expected)), "the reloaded model's outputs differ"
 
         filled = pw.wrap_model(_empty_like(expected), "fp32", backend, weights=folder / "ours")
