@@ -14,7 +14,7 @@ from precisionwrap.checkpoint.folder import DamagedCheckpoint, is_checkpoint, is
 from precisionwrap.checkpoint.folder import remove as remove_checkpoint
 from precisionwrap.checkpoint.load import read_state
 from precisionwrap.checkpoint.save import save
-from precisionwrap.context.split import Context
+from precisionwrap.context.base import Context
 from precisionwrap.describe import preview
 from precisionwrap.errors import RankWarning, closest, some, warn
 from precisionwrap.exporting.folder import move_into_place

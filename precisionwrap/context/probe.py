@@ -7,6 +7,7 @@ It runs on one process, with stand-ins for the weights and an attention that kee
 3. The sequence is run in two slices, one after the other, and must give what it gave whole.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,9 +18,10 @@ from torch import Tensor, nn
 
 from precisionwrap.context import interface
 from precisionwrap.context.attention import Heads, SplitMask, check_attention
+from precisionwrap.context.layout import Layout, Path, map_with_paths, positional_names
 from precisionwrap.context.masks import Request
 from precisionwrap.context.pieces import Attention
-from precisionwrap.context.split import Layout, Path, Split, map_with_paths, positional_names
+from precisionwrap.context.split import Split
 from precisionwrap.context.stand_ins import StandIns
 from precisionwrap.context.trade import Traders
 from precisionwrap.errors import PolicyError
@@ -52,9 +54,9 @@ def find_layout(root: nn.Module, ranks: int, device: torch.device) -> Layout:
         ) from error
     # A module of the user's own around the model has not been tried, and may read the logits.
     outermost: Any = modules.unwrapped(root)
-    layout.may_cut_logits = layout.model is (
-        outermost.get_base_model() if peft.is_its_model(outermost) else outermost
-    )
+    if peft.is_its_model(outermost):
+        outermost = outermost.get_base_model()
+    layout.may_cut_logits = outermost is layout.model
     return layout
 
 
@@ -252,9 +254,10 @@ class _Trial(Split):
     def _refuse_untried(self, arguments: Mapping[str, Any]) -> None:
         self._layout.untried -= {name for name, value in arguments.items() if value is not None}
 
-    def _join(self, output: Any, mask: SplitMask) -> None:
-        super()._join(output, mask)
-        self.last_hidden_state = output.last_hidden_state
+    def _run_decoder(self, forward: functools.partial[Any], arguments: Mapping[str, Any]) -> Any:
+        output = super()._run_decoder(forward, arguments)
+        self.last_hidden_state = output[0]
+        return output
 
     def _loss(self, own: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         self.has_loss = True

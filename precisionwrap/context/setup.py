@@ -4,9 +4,11 @@ import torch
 from torch import nn
 
 from precisionwrap.context import interface
+from precisionwrap.context.base import Context
 from precisionwrap.context.batches import SameBatch
+from precisionwrap.context.layout import Layout
 from precisionwrap.context.probe import find_layout
-from precisionwrap.context.split import Context, Layout, Split
+from precisionwrap.context.split import Split
 from precisionwrap.context.trade import Traders
 from precisionwrap.errors import PolicyError
 from precisionwrap.policy import BackendConfig, Policy

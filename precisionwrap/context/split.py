@@ -1,10 +1,9 @@
 """Where a model's sequence is cut and joined."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -12,60 +11,22 @@ from torch import Tensor, nn
 
 from precisionwrap.context import interface
 from precisionwrap.context.attention import SplitMask
+from precisionwrap.context.base import Context
+from precisionwrap.context.layout import Layout, Path, map_with_paths, positional_names
 from precisionwrap.context.masks import Request, visible_ranges
+from precisionwrap.context.outputs import NoCache, join_outputs, loss_of_slices
 from precisionwrap.context.pieces import Pieces
 from precisionwrap.context.trade import Traders
 from precisionwrap.errors import PolicyError
 from precisionwrap.internals import torch_private
-from precisionwrap.internals.nested import Arguments, map_tensors, tensors_in
+from precisionwrap.internals.nested import Arguments, tensors_in
 from precisionwrap.ranks.group import Group
 
-Path = tuple[int | str, ...]  # of an argument: its position or name, then its place in any tuples
 BatchCheck = Callable[[Mapping[str, Any], bool], None]
 
 # What a decoder makes embeddings, positions and masks from, before any block has cut the sequence.
 _READ_WHOLE = frozenset({"input_ids", "inputs_embeds", "token_type_ids", "position_ids", "attention_mask"})
 _TEXT_ALONE = "This model can be split only on text alone. For other inputs, use context=1."
-
-
-@dataclass
-class Layout:
-    """The parts of a model that a split concerns, as the probe has found them."""
-
-    model: Any  # the outermost of transformers' models
-    decoder: Any
-    # For each block, each argument's dimension of tokens.
-    blocks: dict[nn.Module, dict[Path, int]] = field(default_factory=dict)
-    untried: set[str] = field(default_factory=set)  # the decoder's arguments that the probe gave no value
-    may_cut_logits: bool = True
-
-
-class Context:
-    """Every runtime has one, so that no caller has to ask whether there is a split. In this one there is none."""
-
-    def __init__(self, traders: Traders) -> None:
-        self.traders = traders
-        self._head_takes_whole = False
-
-    @contextmanager
-    def whole_head(self) -> Iterator[None]:
-        """Inside this, the head and the loss get the whole sequence: for code that replaces them, or reads logits."""
-        before, self._head_takes_whole = self._head_takes_whole, True
-        try:
-            yield
-        finally:
-            self._head_takes_whole = before
-
-    def share(self, function: Callable[..., Any], *per_token: Any) -> Any:
-        """`function(*per_token)`, of which each rank of the group computes a slice. Collective.
-
-        Every tensor among the arguments and the results has a row for each token.
-        """
-        traders, length = self.traders, len(per_token[0])
-        if traders.size == 1 or length < traders.size:
-            return function(*per_token)
-        results = function(*map_tensors(lambda whole: traders.cut(whole, 0), per_token))
-        return map_tensors(lambda mine: traders.join(mine, 0, length), results)
 
 
 @dataclass
@@ -159,7 +120,7 @@ class Split(Context):
         self._refuse_untried(arguments)
         output = forward(return_dict=True)
         if call.mask is not None:
-            self._join(output, call.mask)
+            join_outputs(output, call.mask)
         wants_dict = arguments.get("return_dict")
         return (
             output if (self.config.return_dict if wants_dict is None else wants_dict) else output.to_tuple()
@@ -206,7 +167,7 @@ class Split(Context):
         from transformers import Cache
 
         training = self._layout.model.training
-        has_cache = any(isinstance(value, Cache | _NoCache) for value in arguments.values())
+        has_cache = any(isinstance(value, Cache | NoCache) for value in arguments.values())
         if has_cache and training:
             self._refuse(
                 "this forward in training mode is given a key-value cache, as in prefix tuning",
@@ -267,29 +228,6 @@ class Split(Context):
 
         return map_with_paths(cut, args, kwargs)
 
-    @torch_private.never_compiled
-    def _join(self, output: Any, mask: SplitMask) -> None:
-        """Make the decoder's outputs whole, in place."""
-        from transformers import Cache
-
-        traders, mine = mask.traders, len(mask.tokens.ranges[mask.traders.rank])
-        last = output.last_hidden_state
-
-        def join(states: Tensor) -> Tensor:
-            if states is last and output.last_hidden_state is not last:
-                return output.last_hidden_state
-            if states.ndim == 2:  # most routers put the rows end to end
-                return join(states.view(len(last), mine, -1)).flatten(0, 1)
-            return traders.join(states, 1, mask.length) if states.shape[1] == mine else states
-
-        # A router's balancing loss is a product of means over the batch, so it needs all the tokens' logits.
-        for name in ("last_hidden_state", "hidden_states", "router_logits"):
-            if output.get(name) is not None:
-                output[name] = map_tensors(join, output[name])
-        for name, value in list(output.items()):
-            if isinstance(value, Cache):
-                output[name] = _NoCache()
-
     def _before_head(
         self, head: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
@@ -302,60 +240,14 @@ class Split(Context):
     @torch_private.never_compiled
     def _loss(self, own: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         is_cut = self._call is not None and self._call.logits_are_cut
-        return self._loss_of_slices(own, *args, **kwargs) if is_cut else own(*args, **kwargs)
-
-    def _loss_of_slices(
-        self, own: Callable[..., Tensor], /, logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        """The whole batch's loss, from this rank's slice of the logits."""
-        ignored, traders = kwargs.get("ignore_index", -100), self.traders
-        targets = kwargs.get("shift_labels")
-        if targets is None:  # Shift before cutting: a slice's last token predicts the next slice's first.
-            targets = nn.functional.pad(labels[:, 1:], (0, 1), value=ignored)
-        if kwargs.get("num_items_in_batch") is None:
-            kwargs["num_items_in_batch"] = (targets != ignored).sum()
-        part = own(
-            logits, traders.cut(labels, 1), *args, **kwargs | {"shift_labels": traders.cut(targets, 1)}
-        )
-        return traders.join(part.view(1), 0, traders.size).sum()
+        return loss_of_slices(self.traders, own, *args, **kwargs) if is_cut else own(*args, **kwargs)
 
     def _refuse(self, cause: str, way_out: str) -> NoReturn:
         raise PolicyError(f"backend.context is {self.traders.size}, but {cause}. {way_out}")
 
 
-class _NoCache:
-    """Is returned in place of a key-value cache that holds only a slice."""
-
-    class Error(PolicyError, AttributeError):
-        pass
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise self.Error(
-            "This cache comes from a forward whose sequence was split by backend.context, so it is not whole. "
-            "Call the model in evaluation mode with use_cache=True, or use generate."
-        )
-
-
 def mask_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> SplitMask | None:
     return next((value for value in (*args, *kwargs.values()) if isinstance(value, SplitMask)), None)
-
-
-def map_with_paths(
-    function: Callable[[Path, Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Arguments:
-    """Only tuples are opened. Blocks write to the lists and mappings that they share."""
-
-    def visit(path: Path, value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(visit((*path, index), member) for index, member in enumerate(value))
-        return function(path, value) if isinstance(value, Tensor) else value
-
-    return visit((), args), {name: visit((name,), value) for name, value in kwargs.items()}
-
-
-def positional_names(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
 
 
 # What the model holds. They name the method, since `split` is `None` in a copy.

@@ -25,7 +25,9 @@ _PRODUCTS = frozenset(
     }
 )
 
-sources: dict[int, Tensor] = {}  # while a product runs: the weight behind each cast, by the cast's storage
+sources: dict[
+    int | None, Tensor
+] = {}  # while a product runs: the weight behind each cast, by the cast's storage
 
 
 class _CastsItself:
@@ -37,11 +39,11 @@ class _CastsItself:
             return _call(func, args, kwargs or {})
 
 
-class AutocastWeight(_CastsItself, WidenedWeight):  # type: ignore[misc]
+class AutocastWeight(_CastsItself, WidenedWeight):
     """A `WidenedWeight` in fp32."""
 
 
-class _View(_CastsItself, Tensor):  # type: ignore[misc]
+class _View(_CastsItself, Tensor):
     """Of such a weight, as one expert of a stack is."""
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from precisionwrap.backends.base import Backend
 from precisionwrap.backends.foreign import refuse_outer_ddp
-from precisionwrap.context.split import Context
+from precisionwrap.context.base import Context
 from precisionwrap.context.trade import Traders
 from precisionwrap.errors import PolicyError
 from precisionwrap.gradients.loss_scale import LossScaler
