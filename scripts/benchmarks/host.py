@@ -21,6 +21,7 @@ from scripts.benchmarks.step import DEVICE, WORLD, Step, by_hand, ours
 
 CASES = {"ddp": ["fp32_master"], "fsdp2": ["fp32_master", "bf16_sr", "bf16_lean"]}
 HIDDEN, TOKENS, VOCAB = 16, 4, 64
+WARM_UP = 8  # in its first eight steps, bf16_lean makes one more pass over the moments
 
 
 def narrow_llama(blocks: int) -> nn.Module:
@@ -41,7 +42,9 @@ def measure(backend: str, policies: list[str], blocks: int, rounds: int) -> dict
     tokens = torch.randint(VOCAB, (1, TOKENS), device=DEVICE)
     steps = {policy: ours(narrow_llama(blocks), backend, policy) for policy in policies}
     steps["by hand"] = by_hand(narrow_llama(blocks), backend)
-    return interleave({name: functools.partial(host_seconds, s, tokens) for name, s in steps.items()}, rounds)
+    return interleave(
+        {name: functools.partial(host_seconds, s, tokens) for name, s in steps.items()}, rounds, WARM_UP
+    )
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -56,7 +59,7 @@ def compare(args: argparse.Namespace) -> None:
 def growth(args: argparse.Namespace) -> None:
     say("| blocks | bf16_lean, host ms a block | ratio to hand-written (quartiles) |\n|---|---|---|")
     for blocks in (50, 500):
-        seconds = measure("fsdp2", ["bf16_lean"], blocks, max(4, args.rounds * args.blocks // blocks))
+        seconds = measure("fsdp2", ["bf16_lean"], blocks, max(12, args.rounds * args.blocks // blocks))
         each = statistics.median(seconds["bf16_lean"]) * 1e3 / blocks
         say(f"| {blocks} | {each:.2f} | {ratio(seconds['bf16_lean'], seconds['by hand'])} |")
 
