@@ -71,7 +71,8 @@ class CompactMask(Tensor):
         cls, first: Tensor, stop: Tensor, dtype: torch.dtype, shared: dict[str, Any]
     ) -> "CompactMask":
         rows, length = first.shape
-        mask = torch_private.wrapper_tensor(cls, (rows, 1, length, length), dtype=dtype, device=first.device)
+        form = torch.empty(rows, 1, length, length, dtype=dtype, device="meta")
+        mask = torch_private.tensor_without_memory(cls, form, first.device)
         mask.first, mask.stop, mask._shared = first, stop, shared
         return mask
 

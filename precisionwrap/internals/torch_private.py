@@ -47,7 +47,6 @@ will_execute = torch._C._will_engine_execute_node
 foreach_mul_ = torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
-wrapper_tensor: Any = Tensor._make_wrapper_subclass  # has a shape and a dtype, but no memory
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
