@@ -202,6 +202,15 @@ def _builder(device: torch.device) -> ModuleType:
     return native if device.type == "cpu" else gpu
 
 
+def warn_of_unbuilt(kernel: str, instead: str, error: Exception, device: torch.device) -> None:
+    cause = str(error).strip().partition("\n")[0]
+    warn(
+        f"{kernel} cannot be built here ({cause}), so {instead}, many times slower. "
+        f"It needs {_builder(device).NEEDS}.",
+        RankWarning,
+    )
+
+
 @functools.cache
 def _update_kernel(
     kernel: Callable[..., None], scalars: type, unbiased: bool, dtypes: Dtypes, device: torch.device
@@ -210,12 +219,7 @@ def _update_kernel(
         launch = _builder(device).update_kernel(trace_update(kernel, scalars, unbiased, dtypes))
         _try_out(launch, kernel, scalars, unbiased, dtypes, device)
     except Exception as error:  # compilers fail in many ways, and no tensor of the user's has been touched
-        cause = str(error).strip().partition("\n")[0]
-        warn(
-            f"The update kernel cannot be built here ({cause}), so updates run eagerly: the same rule, many "
-            f"times slower. It needs {_builder(device).NEEDS}.",
-            RankWarning,
-        )
+        warn_of_unbuilt("The update kernel", "updates run eagerly: the same rule", error, device)
         return None
     return launch
 

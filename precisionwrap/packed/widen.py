@@ -9,8 +9,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from precisionwrap.codegen import gpu, native, widening
-from precisionwrap.errors import RankWarning, warn
+from precisionwrap.codegen import fusion, widening
 from precisionwrap.internals import torch_private
 from precisionwrap.packed.formats import RUN, Format
 
@@ -51,12 +50,8 @@ def _kernel(
             launch = widening.gpu_kernel(format.levels, RUN)
         try_out(launch, format, file_dtype, out_dtype, device)
     except Exception as error:  # compilers fail in many ways, and no tensor of the user's has been touched
-        cause = str(error).strip().partition("\n")[0]
-        warn(
-            f"The kernel that widens {format.name} weights cannot be built here ({cause}), so they are widened "
-            f"eagerly: the same values, many times slower. It needs {(native if device.type == 'cpu' else gpu).NEEDS}.",
-            RankWarning,
-        )
+        kernel = f"The kernel that widens {format.name} weights"
+        fusion.warn_of_unbuilt(kernel, "they are widened eagerly: the same values", error, device)
         return None
     return launch
 
