@@ -14,6 +14,7 @@ from precisionwrap.backends.choice import backend_class
 from precisionwrap.backends.foreign import forbid_outer_ddp, refuse_parallel
 from precisionwrap.clipping import torch_clip
 from precisionwrap.clipping.norm import require_exact_norm
+from precisionwrap.context import interface as attention_interface
 from precisionwrap.context import setup as context
 from precisionwrap.errors import PolicyError, warn
 from precisionwrap.model_libraries import accelerate, torchao
@@ -142,7 +143,9 @@ def wrap(
     runtime = Runtime(model, policy, plan, wrapper, packed)
     runtime.gradients.loop_clips = in_framework
     registry.register(runtime)
-    runtime.context = context.install(layout, runtime.ranks, model)
+    attention_interface.watch(model)
+    if layout is not None:
+        runtime.context = context.split(layout, runtime.ranks)
     install_entries(runtime, methods)
     moves.guard(runtime)
     watch_stock_optimizers()

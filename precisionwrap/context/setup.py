@@ -3,8 +3,6 @@
 import torch
 from torch import nn
 
-from precisionwrap.context import interface
-from precisionwrap.context.base import Context
 from precisionwrap.context.batches import SameBatch
 from precisionwrap.context.layout import Layout
 from precisionwrap.context.probe import find_layout
@@ -36,11 +34,8 @@ def notes(config: BackendConfig, world_size: int) -> list[str]:
     return [f"context: {config.context} ranks share each sequence, and {reads}"]
 
 
-def install(layout: Layout | None, ranks: Ranks, model: nn.Module) -> Context:
-    """Collective."""
-    interface.watch(model)
-    if layout is None:
-        return Context(Traders(ranks.context))
-    split = Split(layout, Traders(ranks.context), SameBatch(ranks).require)
-    split.install()
-    return split
+def split(layout: Layout, ranks: Ranks) -> Split:
+    """Cut the model's sequences from now on. Collective."""
+    installed = Split(layout, Traders(ranks.context), SameBatch(ranks).require)
+    installed.install()
+    return installed

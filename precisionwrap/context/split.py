@@ -223,8 +223,9 @@ class Split(Context):
 
         def cut(path: Path, tensor: Tensor) -> Tensor:
             dim = dims.get(path)
-            is_whole = dim is not None and dim < tensor.ndim and tensor.shape[dim] == mask.length
-            return mask.slice_of(tensor, dim) if dim is not None and is_whole else tensor
+            if dim is not None and dim < tensor.ndim and tensor.shape[dim] == mask.length:
+                return mask.slice_of(tensor, dim)
+            return tensor
 
         return map_with_paths(cut, args, kwargs)
 
