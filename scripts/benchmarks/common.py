@@ -14,8 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import fsdp
+
+import precisionwrap as pw
 
 VOCAB = 4096
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # glibc's names
@@ -39,6 +41,22 @@ def shard_with_fsdp2(model: Any, mesh: Any) -> nn.Module:
     for module in (*model.model.layers, model):
         fsdp.fully_shard(module, mesh=mesh, mp_policy=precision)
     return model
+
+
+def wrapped_step(model: nn.Module, inner: torch.optim.Optimizer, tokens: Tensor) -> Callable[[], Tensor]:
+    """A training step of a wrapped model, which gives its loss."""
+    optimizer = pw.wrap_optimizer(inner, model)
+
+    def step() -> Tensor:
+        loss = model(input_ids=tokens, labels=tokens).loss
+        optimizer.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        if optimizer.last_step.skipped:
+            raise RuntimeError("a step was skipped")
+        return loss.detach()
+
+    return step
 
 
 def say(text: str = "") -> None:

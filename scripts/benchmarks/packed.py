@@ -29,6 +29,7 @@ from precisionwrap.packed.formats import FORMATS, RUN, Format
 from precisionwrap.packed.widen import widen
 from precisionwrap.tools import connect
 from recipes.model.widening import slow_dtypes, widened_products
+from scripts.benchmarks import common
 from scripts.benchmarks.common import VOCAB, PeakMemory, interleave, llama, ratio, say, timed
 
 WORLD = connect()
@@ -76,16 +77,7 @@ def adamw(model: nn.Module) -> torch.optim.AdamW:
 
 
 def our_step(model: nn.Module, tokens: Tensor) -> Step:
-    optimizer = pw.wrap_optimizer(adamw(model), model)
-
-    def step() -> Tensor:
-        loss = model(input_ids=tokens, labels=tokens).loss
-        optimizer.backward(loss)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step
+    return common.wrapped_step(model, adamw(model), tokens)
 
 
 def peft_step(model: nn.Module, tokens: Tensor) -> Step:

@@ -23,6 +23,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import precisionwrap as pw
 from precisionwrap.policy.sources import preset_names
 from precisionwrap.ranks.startup import connect, ensure_group
+from scripts.benchmarks import common
 from scripts.benchmarks.common import (
     VOCAB,
     PeakMemory,
@@ -92,18 +93,7 @@ def ours(args: argparse.Namespace, tokens: Tensor, row: str) -> Step:
     if policy.loss_scale:  # a dynamic one would start by skipping steps, which take less time
         policy = pw.load_policy(policy, loss_scale=1024)
     model = pw.wrap_model(compiled(build(args), args), policy, backend or "fsdp2")
-    optimizer = pw.wrap_optimizer(adamw(model), model)
-
-    def step() -> Tensor:
-        loss = model(input_ids=tokens, labels=tokens).loss
-        optimizer.backward(loss)
-        optimizer.step()
-        optimizer.zero_grad()
-        if optimizer.last_step.skipped:
-            raise RuntimeError("a step was skipped")
-        return loss.detach()
-
-    return step
+    return common.wrapped_step(model, adamw(model), tokens)
 
 
 def start(row: str, args: argparse.Namespace, tokens: Tensor) -> Run:
